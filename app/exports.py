@@ -19,7 +19,7 @@ from flawlens.durable import new_folder
 from flawlens.errors import FlawlensError
 from flawlens.manifest import OTHER
 from flawlens.records import LogEntry, Summary
-from flawlens.spreadsheet import csv_line, fold
+from flawlens.spreadsheet import csv_line, fold, write_csv, write_labels
 
 ROWS_PER_READ = 2000
 BYTE_ORDER_MARK = "\ufeff"  # Excel needs it to read UTF-8
@@ -83,12 +83,6 @@ def export_training_folder(database: Database, photos: PhotoStore, model: str, o
                 if fold(name) not in (OTHER, "image", "")
             }
             groups[image] = part.part or part.id
-        concepts = sorted(spellings.values())
-        cells = ([image, *(int(row[c]) if c in row else None for c in concepts)] for image, row in labels.items())
-        _write_csv(staging / "concepts.csv", [["image", *concepts], *cells])
-        _write_csv(staging / "groups.csv", [["image", "group"], *map(list, groups.items())])
+        write_labels(staging / "concepts.csv", sorted(spellings.values()), labels)
+        write_csv(staging / "groups.csv", [["image", "group"], *map(list, groups.items())])
     return Counter(image.partition("/")[0] for image in labels)
-
-
-def _write_csv(path: Path, rows: list[list[Any]]) -> None:
-    path.write_text("".join(map(csv_line, rows)), encoding="utf-8-sig", newline="")

@@ -87,6 +87,8 @@ class Provenance(Section):
     precision: Literal["float32", "int8"]
     good_photos: int
     defect_photos: dict[str, int]
+    synthetic_photos: dict[str, int] = {}
+    labelled_by_model: str | None = Field(None, description="The model that made the concept labels, if one did.")
     settings: dict[str, JsonValue]
     measured: dict[str, float]
 

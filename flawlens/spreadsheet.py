@@ -4,7 +4,8 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -29,3 +30,16 @@ def csv_line(cells: Iterable[object]) -> str:
     line = io.StringIO()
     csv.writer(line, quoting=csv.QUOTE_NONNUMERIC).writerow(as_text(cell) for cell in cells)
     return line.getvalue()
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    """With the byte-order mark that Excel needs to read UTF-8 if any cell is not ASCII. Never half a file."""
+    text, unfinished = "".join(map(csv_line, rows)), path.with_name(f".{path.name}.part")
+    unfinished.write_text(text, encoding="ascii" if text.isascii() else "utf-8-sig", newline="")
+    unfinished.replace(path)
+
+
+def write_labels(path: Path, concepts: Sequence[str], labels: Mapping[str, Mapping[str, bool]]) -> None:
+    """A concepts.csv. What nobody has labelled stays empty."""
+    cells = ([image, *(int(row[c]) if c in row else None for c in concepts)] for image, row in labels.items())
+    write_csv(path, [["image", *concepts], *cells])

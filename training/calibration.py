@@ -99,6 +99,7 @@ def calibrate_concepts(
     targets = concept_targets(photos.concepts, [one.sample for one in measured])
     own = logits_of(measured)
     defective = np.array([one.sample.defective for one in measured])
+    synthetic = np.array([one.sample.synthetic for one in measured])
     missing = np.full(len(photos.concepts), np.nan)
     unseen = np.array([unseen_logits.get(one.sample, missing) for one in measured]).reshape(targets.shape)
     unseen[~defective] = own[~defective, :-1]
@@ -106,6 +107,8 @@ def calibrate_concepts(
     concepts = []
     for index, spec in enumerate(photos.concepts):
         truth, logits = targets[:, index], unseen[:, index]
+        if (truth[~synthetic] == 1).any() and (truth[~synthetic] == 0).any():
+            truth = np.where(synthetic & ~_stand_in(truth, logits, defective & ~synthetic), np.nan, truth)
         for value in (0, 1):  # with no unseen example on one side, training photos have to stand in
             if np.isnan(logits[defective & (truth == value)]).all():
                 logits = np.where(truth == value, own[:, index], logits)
@@ -123,7 +126,12 @@ def calibrate_concepts(
         usual_peak = exceedance(peaks, options.hold_rate)[0]
         concepts.append(Concept(**vars(spec), slope=slope, bias=bias, low=low, high=high, usual_peak=usual_peak))
     peaks = np.array([one.seen.anomaly_map.max() for one in held_out], np.float64)
-    return [*concepts, _other(own[~defective, -1], own[defective, -1], peaks, options)]
+    return [*concepts, _other(own[~defective, -1], own[defective & ~synthetic, -1], peaks, options)]
+
+
+def _stand_in(truth: Floats, unseen_logits: Floats, real: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Synthetic photos count only on a side that has no real, unseen defect."""
+    return ~np.isin(truth, truth[real & ~np.isnan(unseen_logits)])
 
 
 def _pooled_percentiles(trained_on: Sequence[Measured], index: int, photos: Photos) -> tuple[float, float]:

@@ -37,9 +37,11 @@ class Photos:
     good: tuple[Sample, ...]
     held_out: tuple[Sample, ...]  # good photos that only calibration sees
     defects: tuple[Sample, ...]
+    synthetic: tuple[Sample, ...]  # defects too, but they set no threshold and count in no figure
     good_sizes: tuple[Size, ...]
     fingerprints: tuple[str, ...]
     fewest_sensor_bits: int | None
+    labelled_by_model: str | None
 
     @property
     def normal(self) -> list[bool]:
@@ -87,12 +89,17 @@ def prepare_photos(dataset: Dataset, options: TrainOptions, progress: Progress) 
     ):
         raise DataError(f"{blank.sample.path} is blank, so it would teach the model to pass blank photos; remove it")
 
-    defects = _spread_over_kinds([survey.sample for survey in surveys if survey.sample.defective], options.seed)
+    defects, synthetic = (
+        _spread_over_kinds(
+            [s.sample for s in surveys if s.sample.defective and s.sample.synthetic == made], options.seed
+        )
+        for made in (False, True)
+    )
     fit, held_out = _split_good([survey.sample for survey in good], defects, options)
     if not held_out:
         raise DataError(f"{dataset.root}: the good photos need at least two groups, so that one can be held out")
-    targets = concept_targets(dataset.concepts, [*fit, *defects])
-    learnable = ((targets == 1).any(axis=0) & (targets == 0).any(axis=0)) & bool(defects)
+    targets = concept_targets(dataset.concepts, [*fit, *defects, *synthetic])
+    learnable = ((targets == 1).any(axis=0) & (targets == 0).any(axis=0)) & bool(defects or synthetic)
     sizes = tuple(survey.size for survey in good)
     return Photos(
         framer=choose_framer(sizes, options),
@@ -101,8 +108,10 @@ def prepare_photos(dataset: Dataset, options: TrainOptions, progress: Progress) 
         good=tuple(fit),
         held_out=tuple(held_out),
         defects=tuple(defects),
+        synthetic=tuple(synthetic),
         good_sizes=sizes,
         fewest_sensor_bits=min((survey.sensor_bits for survey in good if survey.sensor_bits), default=None),
+        labelled_by_model=dataset.labelled_by_model,
         fingerprints=tuple(survey.digest for survey in surveys),
     )
 
@@ -125,7 +134,7 @@ def _without_copies(surveys: list[_Survey]) -> list[_Survey]:
 
 
 def _split_good(good: list[Sample], defects: list[Sample], options: TrainOptions) -> tuple[list[Sample], list[Sample]]:
-    trained_groups = {sample.group for sample in defects}
+    trained_groups = {sample.group for sample in (*defects, *good) if sample.defective or sample.synthetic}
     free = [sample for sample in good if sample.group not in trained_groups]
     enough = math.ceil(HELD_OUT_REJECTS / options.false_reject_rate) - 1
     fit, held_out = hold_out(free, min(enough, max(3, round(HELD_OUT_SHARE * len(good)))), options.seed)

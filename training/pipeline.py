@@ -126,12 +126,13 @@ def _calibrate_and_write(
 ) -> Outcome:
     graph = trained.int8_graph or trained.float_graph
     predictor, geometry = Graph(predictor_graph), photos.framer.geometry
-    samples = [*photos.held_out, *photos.good[:MEASURED_GOOD], *photos.defects]
+    samples = [*photos.held_out, *photos.good[:MEASURED_GOOD], *photos.defects, *photos.synthetic]
     measured = list(
         progress(parallel_map(partial(measure, Graph(graph), photos), samples), "Calibrating", len(samples))
     )
     held_out, trained_on = measured[: len(photos.held_out)], measured[len(photos.held_out) :]
-    good, defects = ([one for one in measured if one.sample.defective == side] for side in (False, True))
+    real = [one for one in measured if not one.sample.synthetic]
+    good, defects = ([one for one in real if one.sample.defective == side] for side in (False, True))
 
     groups = [sample.group for sample in photos.held_out]
     thresholds, calibration = choose_thresholds(predict_scores(predictor, logits_of(held_out)), groups, options)
@@ -145,7 +146,7 @@ def _calibrate_and_write(
     files = reference_photos(held_out)
     references = tuple(files)
     for index, concept in enumerate(concepts[:-1]):
-        examples = concept_examples(index, concept, trained_on, geometry)
+        examples = concept_examples(index, concept, real[len(held_out) :], geometry)
         concepts[index] = concept.model_copy(update={"examples": tuple(examples)})
         files |= examples
     files |= {EXTRACTOR: graph, PREDICTOR: predictor_graph, WEIGHTS: _weights(trained)}
@@ -166,6 +167,8 @@ def _calibrate_and_write(
             precision="int8" if trained.int8_graph else "float32",
             good_photos=trained.good_photos,
             defect_photos=Counter(sample.kind for sample in photos.defects),
+            synthetic_photos=Counter(sample.kind for sample in photos.synthetic),
+            labelled_by_model=photos.labelled_by_model,
             settings=options.model_dump(mode="json", exclude={"recipe", "backbone", "ignore", "pretrain_on"})
             | {"pretrained_on_products": options.pretrain_on is not None},
             measured=checks,
@@ -186,7 +189,7 @@ def _unseen_logits(defects: Sequence[Measured], trained: Trained) -> np.ndarray:
 
 def _indistinct(photos: Photos) -> tuple[str, ...]:
     defects = [concept.name for concept in photos.concepts if concept.kind == "defect"]
-    lacked = {name for sample in photos.defects for name, present in sample.concepts.items() if not present}
+    lacked = {name for s in (*photos.defects, *photos.synthetic) for name, present in s.concepts.items() if not present}
     return tuple(name for name in defects if name not in lacked) if len(defects) > 1 else ()
 
 

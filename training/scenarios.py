@@ -1,5 +1,6 @@
 """The paper's scenarios, over products and seeds. Each finished run is a file, so a sweep resumes."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,8 @@ from training.fingerprints import run_stamp
 from training.options import TrainOptions
 from training.pipeline import VisualCache, train
 from training.progress import Progress
+from training.synthesis.making import EACH, offline_generators, synthesize
+from training.synthesis.painters import with_standard_defects
 
 FULLY_SHARE = 0.8
 
@@ -23,7 +26,9 @@ def _with_defects(choose: Callable[[Groups], list[Sample]], leave_one_out: bool 
     """Moves some of each defect type to training. Good photos stay where the data set has them."""
 
     def split(dataset: Dataset, seed: int) -> Dataset:
-        kinds = by_kind(sample for sample in (*dataset.train, *dataset.test) if sample.defective)
+        kinds = by_kind(
+            sample for sample in (*dataset.train, *dataset.test) if sample.defective and not sample.synthetic
+        )
         left_out = list(kinds)[seed % len(kinds)] if leave_one_out and kinds else None
         # One group of each type is always kept for testing.
         chosen = [
@@ -48,7 +53,7 @@ def _most(groups: Groups) -> list[Sample]:
     return [sample for group in groups[: round(FULLY_SHARE * (len(groups) + 1))] for sample in group]
 
 
-# A scenario turns a data set into the one to train and test on, so it may also add photos.
+WITH_SYNTHESIS = {"sag": "good-only", "weakly+sag": "weakly", "weakly3+sag": "weakly3"}
 SCENARIOS: dict[str, Scenario] = {
     "good-only": _with_defects(lambda _: []),
     "weakly": _with_defects(_one_photo_each(1)),
@@ -82,8 +87,9 @@ def sweep(
     out: Path,
     progress: Progress,
 ) -> Iterator[Run]:
-    if unknown := next((name for name in scenarios if name not in SCENARIOS), None):
-        raise DataError(f"There is no scenario '{unknown}'. There are: {', '.join(SCENARIOS)}")
+    known = [*SCENARIOS, *WITH_SYNTHESIS]
+    if unknown := next((name for name in scenarios if name not in known), None):
+        raise DataError(f"There is no scenario '{unknown}'. There are: {', '.join(known)}")
     if lacking := next((d for d in datasets if all(sample.defective for sample in d.test)), None):
         raise DataError(f"{lacking.root} has no good test photos; scenarios need 'train/good' and 'test/good'")
     cache = VisualCache()
@@ -94,12 +100,32 @@ def sweep(
             for name in scenarios:
                 result = out / dataset.name / f"{options.recipe}-{name}-seed{seed}-{stamp}.json"
                 if not result.is_file():
-                    _run(SCENARIOS[name](dataset, seed), seeded, result, cache, progress)
+                    _run(dataset, name, seeded, result, cache, progress)
                 yield Run(dataset.name, name, seed, Evaluation.model_validate_json(result.read_bytes()))
 
 
-def _run(dataset: Dataset, options: TrainOptions, result: Path, cache: VisualCache, progress: Progress) -> None:
+def _run(
+    dataset: Dataset, name: str, options: TrainOptions, result: Path, cache: VisualCache, progress: Progress
+) -> None:
     bundle, unfinished = result.with_suffix(""), result.with_suffix(".part")
-    train(dataset, bundle, options, progress, cache)
+    dataset = SCENARIOS[WITH_SYNTHESIS.get(name, name)](dataset, options.seed)
+    with tempfile.TemporaryDirectory() as folder:
+        if name in WITH_SYNTHESIS:
+            dataset = _with_synthetic(dataset, Path(folder), options, cache, progress)
+        train(dataset, bundle, options, progress, cache)
     unfinished.write_text(evaluate(bundle, dataset, progress)[0].model_dump_json(indent=1), encoding="utf-8")
     unfinished.replace(result)
+
+
+def _with_synthetic(
+    dataset: Dataset, folder: Path, options: TrainOptions, cache: VisualCache, progress: Progress
+) -> Dataset:
+    """As `flawlens synthesize` makes them for a factory, which has names for its defects but no masks."""
+    defects = with_standard_defects(dataset.concepts)
+    added = [concept for concept in defects if concept not in dataset.concepts]
+    sound = {concept.name: False for concept in added}
+    real = [replace(s, mask=None, concepts={**({} if s.defective else sound), **s.concepts}) for s in dataset.train]
+    dataset = replace(dataset, train=tuple(real), concepts=(*dataset.concepts, *added))
+    generators = offline_generators(dataset, defects, options, progress, cache)
+    made = synthesize(dataset, generators, folder, folder, EACH, options.seed, progress).samples
+    return replace(dataset, train=(*real, *made))

@@ -26,7 +26,7 @@ VALIDATION_SHARE = 0.3
 
 def validation_split(dataset: Dataset, seed: int) -> Dataset:
     held: list[Sample] = []
-    for samples in by_kind(dataset.train).values():
+    for samples in by_kind(sample for sample in dataset.train if not sample.synthetic).values():
         held += hold_out(samples, max(1, round(VALIDATION_SHARE * len(samples))), seed)[1]
     groups = {sample.group for sample in held}
     if not any(sample.defective for sample in held):

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from app.cli import admin, demo, experiments, inspect, serve, train
+from app.cli import admin, demo, experiments, inspect, labels, serve, train
 
 cli = typer.Typer(
     help="Explainable visual inspection: train on photos of parts, serve verdicts, and review them.",
@@ -18,6 +18,8 @@ for command in (
     train.train,
     inspect.inspect,
     serve.serve,
+    labels.concepts,
+    labels.synthesize,
     experiments.evaluate,
     experiments.scenarios,
     experiments.tune,
@@ -28,7 +30,10 @@ for command in (
 cli.add_typer(admin.keys, name="keys")
 
 TRAINING_PACKAGES = {
+    "google",
     "matplotlib",
+    "tenacity",
+    "transformers",
     "onnx",
     "optuna",
     "safetensors",

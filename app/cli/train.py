@@ -74,12 +74,15 @@ def summarise(outcome: "Outcome", asked: "TrainOptions", seconds: float) -> str:
     bundle, manifest = outcome.bundle, outcome.bundle.manifest
     training, promised, measured = manifest.training, manifest.calibration, manifest.training.measured
     defects = ", ".join(f"{count} {kind}" for kind, count in training.defect_photos.items())
+    if synthetic := sum(training.synthetic_photos.values()):
+        defects = ", ".join(filter(None, [defects, f"{synthetic} synthetic defects"]))
     besides = f", and {defects}" if len(manifest.concepts) > 1 else " alone"
+    labeller = f" (model-labelled by {training.labelled_by_model})" if training.labelled_by_model else ""
     lines = [
         f"Wrote {bundle.folder} (version {bundle.version}, {training.precision}) in {seconds:.0f} s.",
         "",
         f"Learned from   {training.good_photos} good photos{besides}",
-        f"Concepts       {', '.join(concept.name for concept in manifest.concepts)}",
+        f"Concepts       {', '.join(concept.name for concept in manifest.concepts)}{labeller}",
         f"Thresholds     review above {manifest.thresholds.review:.3f}, reject above {manifest.thresholds.reject:.3f},"
         f" set on {promised.good_parts} other good parts",
         f"Good parts     expect {promised.false_reject_rate:.1%} rejected, and {promised.hold_rate:.1%} held in all",

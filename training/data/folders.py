@@ -13,13 +13,18 @@ from training.data.samples import GOOD, Dataset, Sample
 
 MASKS_FOLDER = "ground_truth"
 NOT_DEFECTS = ("val", "valid", "validation", "mask", "masks", "ok", "normal")
+RESERVED_FOLDERS = (MASKS_FOLDER, "train", "test", *NOT_DEFECTS)
 
 
 def read_dataset(root: Path) -> Dataset:
+    return label_dataset(root, *read_samples(root))
+
+
+def read_samples(root: Path) -> tuple[list[Sample], list[Sample]]:
+    """The training and test photos, without what the tables say of them."""
     if not root.is_dir():
         raise DataError(f"{root}: no such folder")
-    train, test = read_visa(root) or read_real_iad(root) or _read_folders(root)
-    return label_dataset(root, train, test)
+    return read_visa(root) or read_real_iad(root) or _read_folders(root)
 
 
 def find_datasets(root: Path) -> list[Path]:

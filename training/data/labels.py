@@ -6,8 +6,8 @@ from pathlib import Path
 
 from flawlens.errors import DataError
 from flawlens.manifest import OTHER, ConceptKind
-from flawlens.spreadsheet import fold
-from training.data.samples import ConceptSpec, Dataset, Sample
+from flawlens.spreadsheet import fold, write_csv
+from training.data.samples import SYNTHETIC_PREFIX, ConceptSpec, Dataset, Sample
 from training.data.tables import Row, read_table
 
 CONCEPTS_FILE = "concepts.csv"
@@ -62,12 +62,12 @@ class _PhotoIndex:
             self._folded.setdefault(fold(sample.path.as_posix()), []).append(sample.path)
 
     def find(self, row: Row) -> Path | None:
-        """None for a photo that exists but is not part of the data set."""
+        """None for a photo that is not part of the data set, or a synthetic one that someone has weeded out."""
         path = self._root / row.key.replace("\\", "/")
         matches = [path] if path in self._exact else self._folded.get(fold(path.as_posix()), [])
         if len(matches) > 1:
             raise row.error(f"'{row.key}' could be {matches[0]} or {matches[1]}")
-        if not matches and not path.is_file():
+        if not matches and not path.is_file() and not path.name.startswith(SYNTHETIC_PREFIX):
             raise row.error(f"there is no photo '{row.key}'; paths are relative to {self._root}")
         return matches[0] if matches else None
 
@@ -115,13 +115,25 @@ def _describe(root: Path, names: list[str], labels: Labels, train: Sequence[Samp
 
     def describe(name: str) -> ConceptSpec:
         entry = entries.get(fold(name))
-        stated = fold(entry.get("kind")) if entry else ""
-        if entry and stated not in ("defect", "normal", ""):
-            raise entry.error(f"the kind '{entry.get('kind')}' must be 'defect' or 'normal'")
+        stated = entry and stated_kind(entry)
         on_good = [labels[s.path][name] for s in train if not s.defective and name in labels.get(s.path, {})]
-        is_normal = stated == "normal" if stated else 2 * sum(on_good) > len(on_good)
-        kind: ConceptKind = "normal" if is_normal else "defect"
+        kind = stated or ("normal" if 2 * sum(on_good) > len(on_good) else "defect")
         description = entry.get("description") if entry else ""
-        return ConceptSpec(name, description or name.replace("_", " ").capitalize(), kind)
+        return ConceptSpec(name, description or spoken(name), kind)
 
     return tuple(map(describe, names))
+
+
+def spoken(name: str) -> str:
+    return name.replace("_", " ").capitalize()
+
+
+def stated_kind(entry: Row) -> ConceptKind | None:
+    kinds: dict[str, ConceptKind | None] = {"defect": "defect", "normal": "normal", "": None}
+    if fold(entry.get("kind")) not in kinds:
+        raise entry.error(f"the kind '{entry.get('kind')}' must be 'defect' or 'normal'")
+    return kinds[fold(entry.get("kind"))]
+
+
+def write_vocabulary(file: Path, concepts: Sequence[ConceptSpec]) -> None:
+    write_csv(file, [("concept", "description", "kind"), *((c.name, c.description, c.kind) for c in concepts)])

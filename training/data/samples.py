@@ -5,6 +5,7 @@ from pathlib import Path
 from flawlens.manifest import ConceptKind
 
 GOOD = "good"
+SYNTHETIC_PREFIX = "synthetic-"  # of the file's name, so that the mark goes wherever the file does
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Sample:
     def defective(self) -> bool:
         return self.kind != GOOD
 
+    @property
+    def synthetic(self) -> bool:
+        return self.path.name.startswith(SYNTHETIC_PREFIX)
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -33,6 +38,7 @@ class Dataset:
     concepts: tuple[ConceptSpec, ...]
     train: tuple[Sample, ...]
     test: tuple[Sample, ...] = ()
+    labelled_by_model: str | None = None
 
     @property
     def name(self) -> str:

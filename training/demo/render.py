@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from flawlens.parallel import parallel_map
-from flawlens.spreadsheet import csv_line
+from training.brushes import Field, noise, soft_step, stroke, walk
+from training.data.labels import VOCABULARY_FILE, write_vocabulary
+from training.data.samples import ConceptSpec
 
 SIDE = 384
 OUTER_RADIUS, BORE_RADIUS, BOLT_CIRCLE, BOLT_RADIUS, BOLTS = 160, 52, 112, 13, 6
 
-Field = NDArray[np.floating]
 _Y, _X = np.mgrid[:SIDE, :SIDE].astype(np.float32)
 
 
@@ -36,30 +37,14 @@ class Scene:
         )
 
     def noise(self, sigma: float) -> Field:
-        field: Field = gaussian_filter(self.random.standard_normal((SIDE, SIDE), np.float32), sigma)
-        return field / float(field.std())
+        return noise(SIDE, sigma, self.random)
 
     def paint(self, opacity: Field, colour: Field | tuple[int, int, int]) -> None:
         self.pixels += (opacity * self.metal)[..., None] * (np.asarray(colour, np.float32) - self.pixels)
 
 
-def _step(distance: Field, softness: float = 1.2) -> Field:
-    return np.clip(distance / softness + 0.5, 0, 1).astype(np.float32)
-
-
 def _distance(point: NDArray[np.float64]) -> Field:
     return np.asarray(np.hypot(_X - point[0], _Y - point[1]), np.float32)
-
-
-def _stroke(points: NDArray[np.float64], width: int) -> Field:
-    canvas = Image.new("L", (2 * SIDE, 2 * SIDE))
-    ImageDraw.Draw(canvas).line((2 * points).ravel().tolist(), 255, width)
-    return np.asarray(canvas.reduce(2), np.float32) / 255
-
-
-def _path(start: NDArray[np.float64], headings: NDArray[np.float64], length: float) -> NDArray[np.float64]:
-    steps = np.stack([np.cos(headings), np.sin(headings)], axis=1) * length / len(headings)
-    return np.vstack([start, start + steps.cumsum(axis=0)])
 
 
 def _good_part(random: np.random.Generator) -> Scene:
@@ -68,13 +53,13 @@ def _good_part(random: np.random.Generator) -> Scene:
     radius, angle = _distance(centre), np.arctan2(_Y - centre[1], _X - centre[0])
     holes = [_distance(scene.point(BOLT_CIRCLE, scene.first_bolt + n * 2 * np.pi / BOLTS)) for n in range(BOLTS)]
     inside = np.minimum.reduce([OUTER_RADIUS - radius, radius - BORE_RADIUS, *(h - BOLT_RADIUS for h in holes)])
-    scene.metal = _step(inside)
+    scene.metal = soft_step(inside)
     shadow = gaussian_filter(np.roll(scene.metal, (6, 4), (0, 1)), 4)
     scene.pixels += (np.array([38, 52, 58]) + 2 * scene.noise(0.8)[..., None]) * (1 - 0.5 * shadow[..., None])
 
     turning_marks = np.interp(radius, np.arange(0, SIDE, 1.5), random.normal(0, 3.5, 256))
     sheen = 24 * np.cos(2 * (angle - random.normal(0.8, 0.1)))
-    chamfer = (1 - _step(inside - 4, 2)) * 5 * np.gradient(gaussian_filter(inside, 1), axis=0) * 9
+    chamfer = (1 - soft_step(inside - 4, 2)) * 5 * np.gradient(gaussian_filter(inside, 1), axis=0) * 9
     groove = -38 * np.exp(-(((radius - 76) / 1.6) ** 2))
     grey = 158 + turning_marks + sheen + chamfer + groove + 1.5 * scene.noise(9)
     scene.paint(np.ones_like(scene.metal), (grey[..., None] * np.array([1.0, 1.02, 1.06])).astype(np.float32))
@@ -84,8 +69,8 @@ def _good_part(random: np.random.Generator) -> Scene:
 def _scratch(scene: Scene, strength: float) -> Field:
     random = scene.random
     headings = random.uniform(0, 2 * np.pi) + np.linspace(0, random.normal(0, 0.4), 10)
-    path = _path(np.zeros(2), headings, random.uniform(40, 80))
-    mark = _stroke(path - path[5] + scene.point(random.uniform(90, 130), scene.between_bolts()), 3)
+    path = walk(np.zeros(2), headings, random.uniform(40, 80))
+    mark = stroke(SIDE, path - path[5] + scene.point(random.uniform(90, 130), scene.between_bolts()), 3)
     scene.paint(0.5 * strength * np.roll(mark, (1, 1), (0, 1)), (80, 80, 85))
     scene.paint(strength * mark, (250, 250, 255))
     return mark
@@ -94,15 +79,15 @@ def _scratch(scene: Scene, strength: float) -> Field:
 def _crack(scene: Scene, strength: float) -> Field:
     angle = scene.between_bolts()
     headings = angle + np.pi + scene.random.normal(0, 0.6, 14)
-    path = _path(scene.point(OUTER_RADIUS, angle), headings, scene.random.uniform(45, 85))
-    mark = np.maximum(_stroke(path, 2), _stroke(path[:8], 4))
+    path = walk(scene.point(OUTER_RADIUS, angle), headings, scene.random.uniform(45, 85))
+    mark = np.maximum(stroke(SIDE, path, 2), stroke(SIDE, path[:8], 4))
     scene.paint(strength * mark, (25, 25, 28))
     return mark
 
 
 def _rust(scene: Scene, strength: float) -> Field:
     spot = _distance(scene.point(scene.random.uniform(88, 135), scene.between_bolts()))
-    mark = _step(scene.random.uniform(10, 20) + 3.5 * scene.noise(4) - spot, 7)
+    mark = soft_step(scene.random.uniform(10, 20) + 3.5 * scene.noise(4) - spot, 7)
     scene.paint(strength * mark * np.clip(0.75 + 0.2 * scene.noise(1), 0, 1), (142, 78, 34))
     return mark
 
@@ -110,9 +95,9 @@ def _rust(scene: Scene, strength: float) -> Field:
 def _chip(scene: Scene, strength: float) -> Field:
     bite = _distance(scene.point(OUTER_RADIUS + 2, scene.random.uniform(0, 2 * np.pi))) + 2 * scene.noise(2.5)
     depth = 5 + strength * scene.random.uniform(9, 15)
-    mark = _step(depth - bite)
+    mark = soft_step(depth - bite)
     scene.paint(mark, (105 + 22 * scene.noise(0.9))[..., None])
-    scene.paint(_step(depth - 5 - bite), (30, 41, 46))
+    scene.paint(soft_step(depth - 5 - bite), (30, 41, 46))
     return mark
 
 
@@ -145,8 +130,9 @@ def render_dataset(folder: Path, good: int, per_defect: int, first_seed: int = 0
 
     list(parallel_map(render, range(first_seed, first_seed + len(kinds))))
     if per_defect:
-        rows = [("concept", "description"), *((name, text) for name, (_, text) in DEFECTS.items())]
-        (folder / "vocabulary.csv").write_text("".join(map(csv_line, rows)), encoding="utf-8", newline="")
+        write_vocabulary(
+            folder / VOCABULARY_FILE, [ConceptSpec(name, text, "defect") for name, (_, text) in DEFECTS.items()]
+        )
 
 
 def render_line(folder: Path, parts: int, first_seed: int) -> None:

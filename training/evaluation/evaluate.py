@@ -122,9 +122,10 @@ def score_photos(inspector: Inspector, samples: Sequence[Sample], progress: Prog
 
 
 def evaluate(bundle: Path, dataset: Dataset, progress: Progress = silent) -> tuple[Evaluation, list[Scored]]:
-    """Uses the data set's test photos, or all of a plain folder, less any that the bundle was made from."""
+    """Uses the data set's test photos, or all of a plain folder, less synthetic ones and any that it was made from."""
     inspector = Inspector(bundle, threads=1)
-    offered, trained_on = dataset.test or dataset.train, trained_fingerprints(inspector.bundle)
+    offered = [sample for sample in dataset.test or dataset.train if not sample.synthetic]
+    trained_on = trained_fingerprints(inspector.bundle)
     seen = {sample.group for sample in (*dataset.train, *dataset.test) if fingerprint(sample.path) in trained_on}
     samples = [sample for sample in offered if sample.group not in seen]
     if not samples:

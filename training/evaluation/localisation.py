@@ -1,6 +1,7 @@
 """Do the maps point at the defects? Compares them with the data set's masks."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,20 +26,24 @@ class PixelFigures(BaseModel):
     aupro: Estimate | None
 
 
+def open_mask(path: Path) -> Flags:
+    """Any value above 0 is a defect, as VisA numbers its kinds."""
+    try:
+        with Image.open(path) as file:
+            values = np.asarray(file if file.mode in ("P", "I;16") else file.convert("L"))
+    except OSError as error:
+        raise DataError(f"{path} cannot be read as a mask: {error}") from error
+    # Masks drawn up to 255 may have soft edges.
+    return values > (127 if values.max() == 255 else 0)
+
+
 def read_mask(sample: Sample) -> Flags | None:
-    """At SIDE x SIDE. Any value above 0 is a defect, as VisA numbers its kinds. None if there is no mask."""
+    """At SIDE x SIDE, or None if there is no mask."""
     if not sample.defective:
         return np.zeros((SIDE, SIDE), np.bool_)
     if sample.mask is None:
         return None
-    try:
-        with Image.open(sample.mask) as file:
-            values = np.asarray(file if file.mode in ("P", "I;16") else file.convert("L"))
-    except OSError as error:
-        raise DataError(f"{sample.mask} cannot be read as a mask: {error}") from error
-    # Masks drawn up to 255 may have soft edges.
-    marked = values > (127 if values.max() == 255 else 0)
-    return np.asarray(Image.fromarray(marked).resize((SIDE, SIDE), Image.Resampling.NEAREST))
+    return np.asarray(Image.fromarray(open_mask(sample.mask)).resize((SIDE, SIDE), Image.Resampling.NEAREST))
 
 
 def _on_photo(values: NDArray[np.floating], geometry: Geometry) -> NDArray[np.float32]:

@@ -56,6 +56,10 @@ class Views:
     visual_scores: Tensor
     samples: list[Sample]
 
+    @property
+    def synthetic(self) -> Tensor:
+        return torch.tensor([sample.synthetic for sample in self.samples], device=self.cells.device)
+
     def first_views(self) -> dict[Sample, int]:
         return {sample: index for index, sample in reversed(list(enumerate(self.samples)))}
 
@@ -128,32 +132,36 @@ class DefaultRun:
 
     def _views(self) -> Views:
         photos, geometry = self.photos, self.photos.framer.geometry
-        each = min(MOST_VIEWS_EACH, max(1, DEFECT_VIEWS // len(photos.defects)))
-        turns: list[Turn] = [lambda tile: tile, *(self._symmetries() if each > 1 else ())]
+        each = min(MOST_VIEWS_EACH, max(1, DEFECT_VIEWS // max(1, len(photos.defects))))
+        turns: list[Turn] = [lambda tile: tile, *(self._symmetries() if each > 1 and photos.defects else ())]
         # A label belongs to the whole photo, so the heads learn it from the photo's most anomalous tile.
-        worst = dict.fromkeys(photos.defects, 0)
+        wanted = [(sample, variant) for sample in photos.defects for variant in range(each)]
+        wanted += [(sample, 0) for sample in photos.synthetic]
+        worst = {sample: 0 for sample, _ in wanted}
         if geometry.tile != geometry.frame:
-            worst = {s: int(self._scores(cut_tiles(geometry, photos.frame(s))).argmax()) for s in photos.defects}
+            worst = {s: int(self._scores(cut_tiles(geometry, photos.frame(s))).argmax()) for s in worst}
         frame = lru_cache(4)(photos.frame)
 
         def view(index: int) -> Pixels:
-            sample, variant = photos.defects[index // each], index % each
+            sample, variant = wanted[index]
             tile = turns[variant % len(turns)](cut_tiles(geometry, frame(sample))[worst[sample]])
             return shifted(tile, np.random.default_rng([self.options.seed, index])) if variant else tile
 
-        count = each * len(photos.defects)
+        count = len(wanted)
         features = self.progress(self.visual.reader.read(view, range(count)), "Reading defect photos", count)
         cells, scores = map(
             torch.cat, zip(self._look(self.visual.good), self._look(Features.collect(features)), strict=True)
         )
         good = [photos.good[index] for index in self.visual.good_photos]
-        return Views(cells, scores, good + [sample for sample in photos.defects for _ in range(each)])
+        return Views(cells, scores, good + [sample for sample, _ in wanted])
 
-    def _balanced(self, labels: Examples, rows: Tensor) -> Iterator[Examples]:
-        """Half good and half defective, however rare defects are."""
+    def _balanced(self, views: Views, labels: Examples, rows: Tensor) -> Iterator[Examples]:
+        """Half good and half defective, however rare defects are. Synthetic ones take at most half of their half."""
         half = (self.options.batch_size or BATCH_SIZE) // 2
-        sides = [rows[labels.labels[rows, 0] == label] for label in (0, 1)]
-        for draws in zip(*(shuffled_batches(len(side), half) for side in sides), strict=True):
+        defective, synthetic = labels.labels[rows, 0] == 1, views.synthetic[rows]
+        sources = [side for side in (rows[defective & ~synthetic], rows[defective & synthetic]) if len(side)]
+        sides, sizes = [rows[~defective], *sources], [half, *[max(1, half // len(sources))] * len(sources)]
+        for draws in zip(*map(shuffled_batches, map(len, sides), sizes), strict=True):
             chosen = torch.cat([side[draw] for side, draw in zip(sides, draws, strict=True)])
             yield Examples(chosen, labels.concepts[chosen], labels.labels[chosen])
 
@@ -162,7 +170,7 @@ class DefaultRun:
     ) -> Bottleneck:
         signs = [1.0 if concept.kind == "defect" else -1.0 for concept in self.photos.concepts]
         head = CellHead(views.cells.shape[2], signs).to(self.device)
-        batches = self._balanced(labels, rows)
+        batches = self._balanced(views, labels, rows)
         drawn = torch.cat([batch.concepts for batch in islice(batches, 50)])
 
         def logits(indices: Tensor) -> Tensor:
@@ -202,7 +210,7 @@ class DefaultRun:
         logits = torch.cat([torch.where(crossed.isnan(), own[:, :-1], crossed), own[:, -1:]], 1)
         if self.paradigm != "joint":
             predictor.standardise_on(logits[good])
-        fair = good | ~(crossed.isnan() & (labels.concepts == 1)).any(1)
+        fair = good | ~(views.synthetic | (crossed.isnan() & (labels.concepts == 1)).any(1))
         evidence = len(
             {sample.group for sample, counts in zip(views.samples, (fair & ~good).tolist(), strict=True) if counts}
         )
@@ -219,5 +227,5 @@ class DefaultRun:
         def loss(batch: Examples) -> Tensor:
             return weighted_bce(head(views.cells[batch.inputs]), batch.labels, torch.ones(1, device=self.device))[0]
 
-        fit(head, self._balanced(labels, labels.inputs), loss, self.schedule)
+        fit(head, self._balanced(views, labels, labels.inputs), loss, self.schedule)
         return head

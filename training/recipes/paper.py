@@ -156,7 +156,11 @@ class PaperRun:
         rate = options.learning_rate or LEARNING_RATE
         schedule = self._schedule(len(self.train), rate, options.epochs, options.optimizer)
         # On good photos alone, the best epoch would be the one that says "absent" most firmly.
-        stand_ins = [] if any(sample.defective for sample in self.validation) else self.photos.defects
+        stand_ins = (
+            []
+            if any(sample.defective for sample in self.validation)
+            else (*self.photos.defects, *self.photos.synthetic)
+        )
         validation = [
             self._examples(chunk, self._images(chunk)) for chunk in self._chunks([*self.validation, *stand_ins])
         ]
@@ -212,7 +216,7 @@ def _split(photos: Photos, seed: int) -> tuple[list[Sample], list[Sample]]:
     count = min(MAX_VALIDATION_GOOD, max(2, round(VALIDATION_SHARE * len(photos.good))))
     train, validation = hold_out(photos.good, count, seed)
     validation = validation or train[:2]
-    for samples in by_kind(photos.defects).values():
+    for samples in by_kind((*photos.defects, *photos.synthetic)).values():
         kept, held = hold_out(samples, int(VALIDATION_SHARE * len(samples) + 0.5), seed)
         train += kept
         validation += held
