@@ -11,14 +11,19 @@ Outcome = TypeVar("Outcome")
 MAX_THREADS = 16
 
 
-def parallel_map(work: Callable[[Item], Outcome], items: Iterable[Item]) -> Iterator[Outcome]:
+def parallel_map(
+    work: Callable[[Item], Outcome], items: Iterable[Item], threads: int | None = None
+) -> Iterator[Outcome]:
     """In order, on every core. Unlike `Executor.map` it runs only a little ahead, so memory stays flat."""
-    threads = min(available_cpus(), MAX_THREADS)
+    threads = threads or min(available_cpus(), MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Outcome]] = deque()
-        for item in items:
-            running.append(pool.submit(work, item))
-            if len(running) > 2 * threads:
+        try:
+            for item in items:
+                running.append(pool.submit(work, item))
+                if len(running) > 2 * threads:
+                    yield running.popleft().result()
+            while running:
                 yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        finally:  # after a failure or Ctrl-C, nothing more is started
+            pool.shutdown(cancel_futures=True)

@@ -41,9 +41,7 @@ def scenarios(
     out: Annotated[Path, Option(help="Keeps each run's bundle and figures. Run again to resume.")],
     scenario: Annotated[
         list[str] | None,
-        Option(
-            help="good-only, weakly, weakly3, fully, unseen-type, sag, weakly+sag or weakly3+sag. [default: the first four]"
-        ),
+        Option(help="good-only, weakly, weakly3 and fully by default; also unseen-type, sag, weakly+sag, weakly3+sag."),
     ] = None,
     seeds: Annotated[int, Option(min=1, help="How many seeds, counted from 0.")] = 3,
     recipe: options.Recipe = None,

@@ -7,6 +7,7 @@ from pathlib import Path
 from flawlens.errors import DataError
 from flawlens.manifest import OTHER, ConceptKind
 from flawlens.spreadsheet import fold, write_csv
+from training.data.origin import read_origin
 from training.data.samples import SYNTHETIC_PREFIX, ConceptSpec, Dataset, Sample
 from training.data.tables import Row, read_table
 
@@ -50,7 +51,10 @@ def label_dataset(root: Path, train: Sequence[Sample], test: Sequence[Sample]) -
             group=groups.get(sample.path, sample.group),
         )
 
-    return Dataset(root, concepts, tuple(map(labelled, train)), tuple(map(labelled, test)))
+    origin = table and read_origin(table)
+    return Dataset(
+        root, concepts, tuple(map(labelled, train)), tuple(map(labelled, test)), origin.model if origin else None
+    )
 
 
 class _PhotoIndex:
@@ -133,6 +137,24 @@ def stated_kind(entry: Row) -> ConceptKind | None:
     if fold(entry.get("kind")) not in kinds:
         raise entry.error(f"the kind '{entry.get('kind')}' must be 'defect' or 'normal'")
     return kinds[fold(entry.get("kind"))]
+
+
+def read_labels(file: Path, root: Path, samples: Sequence[Sample]) -> Labels:
+    return _from_table(file, _PhotoIndex(root, samples))[1]
+
+
+def read_vocabulary(file: Path) -> list[ConceptSpec]:
+    """For labelling, where no labels exist yet to tell a concept's kind: one without a kind is a defect."""
+    concepts: dict[str, ConceptSpec] = {}
+    for row in read_table(file, "concept")[1]:
+        if fold(row.key) in (OTHER, "image", *concepts):
+            raise row.error(f"the name '{row.key}' is reserved, or an earlier row has it")
+        concepts[fold(row.key)] = ConceptSpec(
+            row.key, row.get("description") or spoken(row.key), stated_kind(row) or "defect"
+        )
+    if not concepts:
+        raise DataError(f"{file} lists no concept; delete it to have them discovered")
+    return list(concepts.values())
 
 
 def write_vocabulary(file: Path, concepts: Sequence[ConceptSpec]) -> None:

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 
-import httpx
+import httpx2
 import numpy as np
 from google import genai
 from google.genai import errors, types
@@ -32,7 +32,7 @@ class Gemini:
     def __init__(self, concepts: Sequence[ConceptSpec], product: str, model: str, key: str) -> None:
         self.name = model
         self._concepts, self._product = {concept.name: concept for concept in concepts}, product
-        options = types.HttpOptions(timeout=TIMEOUT_MS, retry_options=RETRIES)
+        options = types.HttpOptions(timeout=TIMEOUT_MS, retry_options=RETRIES, httpx_client=httpx2.Client())
         self._client = genai.Client(vertexai=False, api_key=key, http_options=options)
 
     @property
@@ -66,7 +66,7 @@ class Gemini:
             )
         except errors.APIError as error:
             raise FlawlensError(f"Gemini answered {error.code} for '{self.name}': {error.message}") from error
-        except httpx.TransportError as error:
+        except httpx2.TransportError as error:
             raise FlawlensError(f"Gemini cannot be reached: {error}") from error
         # A thinking model sends its drafts too.
         images = [part.inline_data.data for part in reply.parts or () if part.inline_data and not part.thought]
