@@ -2,7 +2,7 @@
 
 from flawlens.errors import BundleError, DataError, FlawlensError, ImageError, UnknownConceptError
 from flawlens.inspector import Inspection, Inspector
-from flawlens.result import ConceptResult, Region, Result, Verdict
+from flawlens.result import ConceptResult, ProductResult, Region, Result, Verdict
 
 __all__ = [
     "BundleError",
@@ -12,6 +12,7 @@ __all__ = [
     "ImageError",
     "Inspection",
     "Inspector",
+    "ProductResult",
     "Region",
     "Result",
     "UnknownConceptError",

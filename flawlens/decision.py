@@ -11,7 +11,7 @@ from flawlens.errors import FlawlensError, UnknownConceptError
 from flawlens.manifest import OTHER, Concept, Thresholds
 from flawlens.observation import Observation
 from flawlens.regions import find_regions
-from flawlens.result import ConceptResult, ModelReference, Region, Result, Verdict
+from flawlens.result import ConceptResult, ModelReference, ProductResult, Region, Result, Verdict
 from flawlens.runtime import Graph
 
 Answers = Mapping[str, bool]
@@ -139,6 +139,10 @@ class Judge:
                 for index in np.argsort(-entropies, kind="stable")
             ],
             regions=self._regions(observation) if shows_defect else [],
+            products=[
+                ProductResult(name=self.manifest.products[index].name, probability=observation.products[index])
+                for index in np.argsort(observation.products)[::-1]
+            ],
         )
 
     def _regions(self, observation: Observation) -> list[Region]:

@@ -93,6 +93,42 @@ class Provenance(Section):
     measured: dict[str, float]
 
 
+class Product(Section):
+    name: str = Field(description="The word that its photos voted for, or the name that a person admitted it under.")
+    good_photos: int
+    held_out: int
+    reference: BundlePath | None = None
+
+
+class Figures(Section):
+    """One version on the known parts, at its own thresholds."""
+
+    good_held: int
+    good_rejected: int
+    defects_held: int
+    auroc: float | None
+    visual_auroc: float | None
+
+
+class Adaptation(Section):
+    parent: str = Field(description="The version that this one was adapted from.")
+    unlabelled_parts: int
+    confirmed_good: int
+    confirmed_defective: int
+    admitted: tuple[str, ...]
+    checked_good: int
+    checked_defects: int
+    before: Figures
+    after: Figures
+    finding: Literal["no worse", "worse", "unchecked"]
+    because: str
+    allowed_live: bool = Field(description="Whether the user let it go live by itself, if it is no worse.")
+
+    @property
+    def may_go_live(self) -> bool:
+        return self.allowed_live and self.finding == "no worse"
+
+
 class Manifest(Section):
     format_version: int = FORMAT_VERSION
     input: Geometry
@@ -102,6 +138,8 @@ class Manifest(Section):
     frame: FrameLimits
     references: tuple[BundlePath, ...]
     training: Provenance
+    products: tuple[Product, ...] = Field((), description="Empty for a model of one product.")
+    adaptation: Adaptation | None = None
     checksums: dict[BundlePath, str]
 
     @model_validator(mode="after")

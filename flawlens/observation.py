@@ -14,6 +14,7 @@ from flawlens.runtime import Graph
 EXTRACTOR_OUTPUTS = ("logits", "anomaly_map", "concept_maps", "unfamiliarity")
 # A label logit that bypasses the concepts. Only evaluation reads it, to show what the bottleneck costs.
 BASELINE_OUTPUT = "baseline_logit"
+PRODUCTS_OUTPUT = "products"  # only in a model of several
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,20 @@ class Observation:
     unfamiliarity: float
     size: Size  # of the source image
     reason: str | None = None  # why the frame check holds this photo
+    products: tuple[float, ...] = ()  # the probability of each product concept
+
+    @property
+    def product(self) -> int:
+        return int(np.argmax(self.products)) if self.products else 0
 
 
 def extract(
     extractor: Graph, geometry: Geometry, normal: Sequence[bool], frame: Pixels, source_size: Size
 ) -> Observation:
     """A defect counts if any tile shows it, and a `normal` concept only if every tile does."""
-    results = [extractor.run(EXTRACTOR_OUTPUTS, tile[None]) for tile in cut_tiles(geometry, frame)]
-    logits, anomaly_maps, concept_maps, unfamiliarity = (
+    wanted = [*EXTRACTOR_OUTPUTS, *{PRODUCTS_OUTPUT}.intersection(extractor.outputs)]
+    results = [extractor.run(wanted, tile[None]) for tile in cut_tiles(geometry, frame)]
+    logits, anomaly_maps, concept_maps, unfamiliarity, *products = (
         np.concatenate(output) for output in zip(*results, strict=True)
     )
     strongest = logits.max(axis=0).astype(np.float64)
@@ -42,4 +49,5 @@ def extract(
         stitch(geometry, concept_maps),
         float(unfamiliarity.mean()),
         source_size,
+        products=tuple(products[0].mean(axis=0).tolist()) if products else (),
     )

@@ -19,6 +19,11 @@ class ConceptResult(BaseModel):
     override: bool | None = Field(description="A person's answer, if there is one.", examples=[None])
 
 
+class ProductResult(BaseModel):
+    name: str = Field(examples=["screw"])
+    probability: float = Field(examples=[0.99])
+
+
 class Region(BaseModel):
     box: tuple[int, int, int, int] = Field(
         description="Left, top, right and bottom, in the source image's pixels.",
@@ -38,3 +43,4 @@ class Result(BaseModel):
     visual_score: float = Field(description="The visual branch alone; above 0.5 is unusual.", examples=[0.71])
     concepts: list[ConceptResult] = Field(description="Most uncertain first.")
     regions: list[Region] = Field(description="Strongest first; empty for a `pass`.")
+    products: list[ProductResult] = Field([], description="Likeliest first; empty for a model of one product.")

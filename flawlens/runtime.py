@@ -41,6 +41,7 @@ class Graph:
             self._session = onnxruntime.InferenceSession(model, options, providers=[provider])
         except Exception as error:  # its error types have no common base
             raise BundleError(f"ONNX Runtime cannot load the model: {error}") from error
+        self.outputs = [output.name for output in self._session.get_outputs()]
         self._input = self._session.get_inputs()[0].name
 
     def run(self, outputs: Sequence[str], batch: NDArray[Any]) -> list[NDArray[Any]]:

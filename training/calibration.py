@@ -126,7 +126,7 @@ def calibrate_concepts(
         usual_peak = exceedance(peaks, options.hold_rate)[0]
         concepts.append(Concept(**vars(spec), slope=slope, bias=bias, low=low, high=high, usual_peak=usual_peak))
     peaks = np.array([one.seen.anomaly_map.max() for one in held_out], np.float64)
-    return [*concepts, _other(own[~defective, -1], own[defective & ~synthetic, -1], peaks, options)]
+    return [*concepts, describe_other(own[~defective, -1], own[defective & ~synthetic, -1], peaks, options)]
 
 
 def _stand_in(truth: Floats, unseen_logits: Floats, real: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -142,7 +142,7 @@ def _pooled_percentiles(trained_on: Sequence[Measured], index: int, photos: Phot
     return float(low), float(high)
 
 
-def _other(good: Floats, defective: Floats, good_peaks: Floats, options: TrainOptions) -> Concept:
+def describe_other(good: Floats, defective: Floats, good_peaks: Floats, options: TrainOptions) -> Concept:
     level = exceedance(good, options.hold_rate)[0]
     slope = -MEDIAN_GOOD_LOGIT / max(level - float(np.median(good)), 0.5)
     high = max(level + 2 * SURE_LOGIT / slope, float(np.percentile(defective, 95)) if len(defective) else level)
@@ -172,13 +172,17 @@ def strengthen_answers(concepts: list[Concept], predictor: Graph, reject: float)
 
 def frame_limits(photos: Photos, good: Sequence[Measured], defects: Sequence[Measured]) -> FrameLimits:
     """Wide of everything seen, so that the check holds only frames that are plainly useless."""
-    frames = [one.frame for one in good]
     aspects = [width / height for width, height in photos.good_sizes]
     look = LOOK_MARGIN + max(one.seen.unfamiliarity for one in good)
     # A gross defect that training knows is a defect, not another product.
     known = 1.2 * np.percentile([one.seen.unfamiliarity for one in defects], 95) if defects else 0
+    limits = limits_around([one.frame for one in good], aspects, max(look, float(known)))
+    return limits.model_copy(update={"min_sensor_bits": photos.fewest_sensor_bits})
+
+
+def limits_around(frames: Sequence[FrameStatistics], aspects: Sequence[float], unfamiliarity: float) -> FrameLimits:
     return FrameLimits(
-        min_sensor_bits=photos.fewest_sensor_bits,
+        min_sensor_bits=min((frame.sensor_bits for frame in frames if frame.sensor_bits), default=None),
         min_aspect=min(aspects) / SHAPE_MARGIN,
         max_aspect=max(aspects) * SHAPE_MARGIN,
         min_brightness=min(frame.brightness for frame in frames) / EXPOSURE_MARGIN,
@@ -186,5 +190,5 @@ def frame_limits(photos: Photos, good: Sequence[Measured], defects: Sequence[Mea
         max_clipped=0.75 + 0.25 * max(frame.clipped for frame in frames),
         min_contrast=min(frame.contrast for frame in frames) * CONTRAST_MARGIN,
         min_sharpness=min(frame.sharpness for frame in frames) * SHARPNESS_MARGIN,
-        max_unfamiliarity=max(look, float(known)),
+        max_unfamiliarity=unfamiliarity,
     )

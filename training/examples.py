@@ -21,6 +21,10 @@ def reference_photos(good: Sequence[Measured]) -> dict[str, bytes]:
     return {f"{EXAMPLES}/good-{n}.jpg": _jpeg(decode(one.sample.path), REFERENCE_SIDE) for n, one in enumerate(typical)}
 
 
+def product_photo(index: int, photo: Image.Image) -> tuple[str, bytes]:
+    return f"{EXAMPLES}/product-{index}.jpg", _jpeg(photo, REFERENCE_SIDE)
+
+
 def concept_examples(
     index: int, concept: Concept, measured: Sequence[Measured], geometry: Geometry
 ) -> dict[str, bytes]:

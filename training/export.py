@@ -16,6 +16,7 @@ from flawlens.observation import BASELINE_OUTPUT, EXTRACTOR_OUTPUTS
 from flawlens.runtime import Graph
 
 OPSET = 17
+TEACHER_PREFIX = "teacher/"
 OUTPUTS = (*EXTRACTOR_OUTPUTS, BASELINE_OUTPUT)
 PARITY_TOLERANCE = 5e-3
 
@@ -50,8 +51,8 @@ def export_predictor(predictor: nn.Module, concepts: int) -> bytes:
 def chain(first: bytes, second: bytes) -> bytes:
     """One graph, in which the outputs of `first` feed the inputs of `second` that have their names."""
     front, back = onnx.load_from_string(first), onnx.load_from_string(second)
-    links = [(f"teacher/{output.name}", output.name) for output in front.graph.output]
-    front = onnx.compose.add_prefix(front, "teacher/", rename_inputs=False)
+    links = [(TEACHER_PREFIX + output.name, output.name) for output in front.graph.output]
+    front = onnx.compose.add_prefix(front, TEACHER_PREFIX, rename_inputs=False)
     front.ir_version = back.ir_version
     joined: bytes = onnx.compose.merge_models(front, back, links).SerializeToString()
     return joined

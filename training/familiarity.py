@@ -5,19 +5,24 @@ from torch.nn import functional
 PROTOTYPES = 32
 
 
+def spread_out(looks: Tensor, count: int) -> Tensor:
+    """Farthest-point sampling of unit vectors, so that a rare look is chosen too."""
+    looks = functional.normalize(looks.float(), dim=1)
+    chosen, nearness = [0], looks @ looks[0]
+    while len(chosen) < min(count, len(looks)):
+        chosen.append(int(nearness.argmin()))
+        nearness = torch.maximum(nearness, looks @ looks[chosen[-1]])
+    return looks[chosen]
+
+
 class Familiarity(nn.Module):
     """How far a picture's overall look is from the nearest of a few training pictures'."""
 
     prototypes: Tensor
 
     def __init__(self, looks: Tensor) -> None:
-        """Farthest-point sampling, so that a rare product in a mixed folder gets a prototype too."""
         super().__init__()
-        looks = functional.normalize(looks.float(), dim=1)
-        chosen = [0]
-        while len(chosen) < min(PROTOTYPES, len(looks)):
-            chosen.append(int((looks @ looks[chosen].T).amax(1).argmin()))
-        self.register_buffer("prototypes", looks[chosen])
+        self.register_buffer("prototypes", spread_out(looks, PROTOTYPES))
 
     @staticmethod
     def look(features: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ class TrainOptions(BaseModel):
     recipe: Recipe = "default"
     seed: int = Field(0, ge=0, lt=2**32)
     backbone: str = DEFAULT_BACKBONE
+    text_model: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "float32"] = "auto"
 

@@ -2,23 +2,30 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
 from flawlens.errors import DataError
 from flawlens.framing import Framer
 from flawlens.images import SENSOR_BITS, Pixels, decode
 from flawlens.manifest import Size
 from flawlens.parallel import parallel_map
+from training.backbones import load_backbone
 from training.data.samples import ConceptSpec, Dataset, Sample
 from training.data.splits import by_kind, hold_out
+from training.familiarity import Familiarity
 from training.fingerprints import fingerprint
 from training.geometry import choose_framer
 from training.options import TrainOptions
+from training.products.discovery import Found, find_products
 from training.progress import Progress
+from training.recipes.teacher import Teacher
+from training.reference import in_turns
 
 MIN_GOOD_PHOTOS = 8
 HELD_OUT_SHARE = 0.2
@@ -26,7 +33,14 @@ HELD_OUT_REJECTS = 3  # with this many above the reject threshold, more photos a
 MAX_DEFECTS = 400
 # A photo shows nothing if it varies by under this share of what is usual, and by under this many grey levels.
 BLANK_SHARE, BLANK_LEVELS = 0.08, 2.5
-THUMBNAIL = (128, 128)
+THUMBNAIL, USUAL_BRIGHTNESS = (128, 128), 110
+
+
+@dataclass(frozen=True)
+class ProductPhotos:
+    name: str
+    good: tuple[Sample, ...]
+    held_out: tuple[Sample, ...]
 
 
 @dataclass(frozen=True)
@@ -38,8 +52,11 @@ class Photos:
     held_out: tuple[Sample, ...]  # good photos that only calibration sees
     defects: tuple[Sample, ...]
     synthetic: tuple[Sample, ...]  # defects too, but they set no threshold and count in no figure
+    products: tuple[ProductPhotos, ...]  # `good` and `held_out` take from each in turn
+    product_shares: Mapping[Sample, Tensor]
+    products_unnamed_because: str | None
     good_sizes: tuple[Size, ...]
-    fingerprints: tuple[str, ...]
+    fingerprints: Mapping[Sample, str]
     fewest_sensor_bits: int | None
     labelled_by_model: str | None
 
@@ -64,18 +81,34 @@ class _Survey:
     digest: str
     spread: float
     sensor_bits: int | None
+    look: Tensor
 
 
-def _survey(sample: Sample) -> _Survey:
-    photo = decode(sample.path)
-    small = photo.resize(THUMBNAIL, Image.Resampling.NEAREST).convert("L")
-    return _Survey(
-        sample, photo.size, fingerprint(sample.path), float(np.asarray(small).std()), photo.info.get(SENSOR_BITS)
+def _surveyor(options: TrainOptions) -> Callable[[Sample], _Survey]:
+    teacher = (
+        Teacher(load_backbone(options.backbone), USUAL_BRIGHTNESS, THUMBNAIL) if options.recipe == "default" else None
     )
+
+    def survey(sample: Sample) -> _Survey:
+        photo, look = decode(sample.path), torch.empty(0)
+        spread = float(np.asarray(photo.resize(THUMBNAIL, Image.Resampling.NEAREST).convert("L")).std())
+        if teacher and not sample.defective:
+            small = _region(photo, options).resize(THUMBNAIL, Image.Resampling.BILINEAR, reducing_gap=1.0)
+            look = Familiarity.look(teacher(torch.tensor(np.asarray(small.convert("RGB"))[None]))[1])[0]
+        return _Survey(sample, photo.size, fingerprint(sample.path), spread, photo.info.get(SENSOR_BITS), look)
+
+    return survey
+
+
+def _region(photo: Image.Image, options: TrainOptions) -> Image.Image:
+    """A region that does not fit is refused later, with the reason."""
+    left, top, right, bottom = options.region or (0, 0, 0, 0)
+    fits = 0 <= left < right <= photo.width and 0 <= top < bottom <= photo.height
+    return photo.crop((left, top, right, bottom)) if fits else photo
 
 
 def prepare_photos(dataset: Dataset, options: TrainOptions, progress: Progress) -> Photos:
-    surveyed = progress(parallel_map(_survey, dataset.train), "Checking photos", len(dataset.train))
+    surveyed = progress(parallel_map(_surveyor(options), dataset.train), "Checking photos", len(dataset.train))
     surveys = _without_copies(list(surveyed))
     good = [survey for survey in surveys if not survey.sample.defective]
     if len(good) < MIN_GOOD_PHOTOS:
@@ -95,24 +128,35 @@ def prepare_photos(dataset: Dataset, options: TrainOptions, progress: Progress) 
         )
         for made in (False, True)
     )
-    fit, held_out = _split_good([survey.sample for survey in good], defects, options)
+    sizes = tuple(survey.size for survey in good)
+    framer, samples = choose_framer(sizes, options), [survey.sample for survey in good]
+    found = Found([""], [samples])
+    if options.recipe == "default":
+        found = find_products(samples, torch.stack([survey.look for survey in good]), options)
+    products = [
+        _split_good(name, members, defects, options, len(found.names) > 1)
+        for name, members in zip(found.names, found.members, strict=True)
+    ]
+    fit, held_out = in_turns(p.good for p in products), in_turns(p.held_out for p in products)
     if not held_out:
         raise DataError(f"{dataset.root}: the good photos need at least two groups, so that one can be held out")
     targets = concept_targets(dataset.concepts, [*fit, *defects, *synthetic])
     learnable = ((targets == 1).any(axis=0) & (targets == 0).any(axis=0)) & bool(defects or synthetic)
-    sizes = tuple(survey.size for survey in good)
     return Photos(
-        framer=choose_framer(sizes, options),
+        framer=framer,
         concepts=tuple(concept for concept, known in zip(dataset.concepts, learnable, strict=True) if known),
         unlearnable=tuple(c.name for c, known in zip(dataset.concepts, learnable, strict=True) if not known),
         good=tuple(fit),
         held_out=tuple(held_out),
         defects=tuple(defects),
         synthetic=tuple(synthetic),
+        products=tuple(products),
+        product_shares=found.shares,
+        products_unnamed_because=found.unnamed_because,
         good_sizes=sizes,
         fewest_sensor_bits=min((survey.sensor_bits for survey in good if survey.sensor_bits), default=None),
         labelled_by_model=dataset.labelled_by_model,
-        fingerprints=tuple(survey.digest for survey in surveys),
+        fingerprints={survey.sample: survey.digest for survey in surveys},
     )
 
 
@@ -133,14 +177,22 @@ def _without_copies(surveys: list[_Survey]) -> list[_Survey]:
     return list(first.values())
 
 
-def _split_good(good: list[Sample], defects: list[Sample], options: TrainOptions) -> tuple[list[Sample], list[Sample]]:
+def held_out_count(photos: int, options: TrainOptions) -> int:
+    enough = math.ceil(HELD_OUT_REJECTS / options.false_reject_rate) - 1
+    return min(enough, max(3, round(HELD_OUT_SHARE * photos))) if photos >= MIN_GOOD_PHOTOS else max(1, photos // 3)
+
+
+def _split_good(
+    name: str, good: list[Sample], defects: list[Sample], options: TrainOptions, mixed: bool
+) -> ProductPhotos:
     trained_groups = {sample.group for sample in (*defects, *good) if sample.defective or sample.synthetic}
     free = [sample for sample in good if sample.group not in trained_groups]
-    enough = math.ceil(HELD_OUT_REJECTS / options.false_reject_rate) - 1
-    fit, held_out = hold_out(free, min(enough, max(3, round(HELD_OUT_SHARE * len(good)))), options.seed)
+    fit, held_out = hold_out(free, held_out_count(len(good), options), options.seed)
     fit += [sample for sample in good if sample.group in trained_groups]
     random.Random(options.seed).shuffle(fit)  # a recipe that takes the first few gets a fair sample
-    return fit, held_out
+    if mixed and not held_out:  # a rare product may have been photographed on one part only
+        held_out = [fit.pop()]
+    return ProductPhotos(name, tuple(fit), tuple(held_out))
 
 
 def _spread_over_kinds(defects: list[Sample], seed: int) -> list[Sample]:

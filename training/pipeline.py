@@ -14,6 +14,7 @@ from flawlens.bundle import (
     FINGERPRINTS,
     IGNORE_MASK,
     PREDICTOR,
+    REFERENCE,
     WEIGHTS,
     Bundle,
     check_destination,
@@ -21,7 +22,8 @@ from flawlens.bundle import (
 )
 from flawlens.decision import predict_scores
 from flawlens.framing import cut_tiles
-from flawlens.manifest import Manifest, Provenance
+from flawlens.images import decode
+from flawlens.manifest import Manifest, Product, Provenance
 from flawlens.parallel import parallel_map
 from flawlens.runtime import Graph
 from training.backbones import backbone_label
@@ -35,7 +37,7 @@ from training.calibration import (
     strengthen_answers,
 )
 from training.data.samples import Dataset
-from training.examples import concept_examples, reference_photos
+from training.examples import concept_examples, product_photo, reference_photos
 from training.export import check_parity, export_predictor
 from training.options import TrainOptions
 from training.photos import Photos, prepare_photos
@@ -45,9 +47,10 @@ from training.recipes.default import DefaultRun
 from training.recipes.paper import PaperRun
 from training.recipes.trained import Trained
 from training.recipes.visual import Visual, fit_visual
+from training.reference import About, Part, choose, pack
 
 PARITY_PHOTOS = 3
-MEASURED_GOOD = 100
+MEASURED_GOOD, MEASURED_GOOD_EACH = 100, 30
 # A held-out photo this many times further out than the rest probably shows a defect.
 OUTLIER_FACTOR = 4
 
@@ -58,6 +61,7 @@ class Outcome:
     unlearnable: tuple[str, ...]
     indistinct: tuple[str, ...]  # concepts that no defective photo is labelled as lacking
     suspects: tuple[Path, ...]  # "good" photos that set the thresholds, yet look defective
+    products_unnamed_because: str | None
 
 
 class VisualCache:
@@ -126,7 +130,12 @@ def _calibrate_and_write(
 ) -> Outcome:
     graph = trained.int8_graph or trained.float_graph
     predictor, geometry = Graph(predictor_graph), photos.framer.geometry
-    samples = [*photos.held_out, *photos.good[:MEASURED_GOOD], *photos.defects, *photos.synthetic]
+    samples = [
+        *photos.held_out,
+        *photos.good[: max(MEASURED_GOOD, MEASURED_GOOD_EACH * len(photos.products))],
+        *photos.defects,
+        *photos.synthetic,
+    ]
     measured = list(
         progress(parallel_map(partial(measure, Graph(graph), photos), samples), "Calibrating", len(samples))
     )
@@ -150,7 +159,15 @@ def _calibrate_and_write(
         concepts[index] = concept.model_copy(update={"examples": tuple(examples)})
         files |= examples
     files |= {EXTRACTOR: graph, PREDICTOR: predictor_graph, WEIGHTS: _weights(trained)}
-    files[FINGERPRINTS] = "\n".join(sorted(photos.fingerprints)).encode()
+    files[FINGERPRINTS] = "\n".join(sorted(photos.fingerprints.values())).encode()
+    if options.recipe == "default":
+        files[REFERENCE] = pack(choose(_known_parts(photos, measured), geometry, len(photos.products)))
+    products = []
+    for index, product in enumerate(photos.products if len(photos.products) > 1 else ()):
+        name, files[name] = product_photo(index, decode(product.good[0].path))
+        products.append(
+            Product(name=product.name, good_photos=len(product.good), held_out=len(product.held_out), reference=name)
+        )
     if photos.framer.ignore_mask:
         files[IGNORE_MASK] = photos.framer.ignore_mask
 
@@ -161,6 +178,7 @@ def _calibrate_and_write(
         calibration=calibration,
         frame=frame_limits(photos, good, defects),
         references=references,
+        products=tuple(products),
         training=Provenance(
             recipe=options.recipe,
             backbone=backbone_label(options.backbone),
@@ -169,13 +187,39 @@ def _calibrate_and_write(
             defect_photos=Counter(sample.kind for sample in photos.defects),
             synthetic_photos=Counter(sample.kind for sample in photos.synthetic),
             labelled_by_model=photos.labelled_by_model,
-            settings=options.model_dump(mode="json", exclude={"recipe", "backbone", "ignore", "pretrain_on"})
+            settings=options.model_dump(
+                mode="json", exclude={"recipe", "backbone", "text_model", "ignore", "pretrain_on"}
+            )
             | {"pretrained_on_products": options.pretrain_on is not None},
             measured=checks,
         ),
         checksums={},
     )
-    return Outcome(write_bundle(out, manifest, files), photos.unlearnable, _indistinct(photos), _suspects(held_out))
+    return Outcome(
+        write_bundle(out, manifest, files),
+        photos.unlearnable,
+        _indistinct(photos),
+        _suspects(held_out),
+        photos.products_unnamed_because,
+    )
+
+
+def _known_parts(photos: Photos, measured: Sequence[Measured]) -> list[Part]:
+    held_out = set(photos.held_out)
+    return [
+        Part(
+            About(
+                digest=photos.fingerprints[one.sample],
+                kind=one.sample.kind,
+                group=one.sample.group,
+                concepts=dict(one.sample.concepts),
+                rehearsed=one.sample.synthetic or not (one.sample.defective or one.sample in held_out),
+                product=one.seen.product,
+            ),
+            partial(photos.frame, one.sample),
+        )
+        for one in measured
+    ]
 
 
 def _unseen_logits(defects: Sequence[Measured], trained: Trained) -> np.ndarray:

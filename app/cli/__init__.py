@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from app.cli import admin, demo, experiments, inspect, labels, serve, train
+from app.cli import adapt, admin, demo, experiments, inspect, labels, serve, train
 
 cli = typer.Typer(
     help="Explainable visual inspection: train on photos of parts, serve verdicts, and review them.",
@@ -18,6 +18,7 @@ for command in (
     train.train,
     inspect.inspect,
     serve.serve,
+    adapt.adapt,
     labels.concepts,
     labels.synthesize,
     experiments.evaluate,

@@ -76,7 +76,7 @@ def concepts(
     truth: Annotated[Path | None, Option(help="True labels to compare with. [default: your own concepts.csv]")] = None,
     product: Product = None,
     concurrency: Annotated[int, Option(min=1, max=64, help="Requests at a time.")] = 4,
-    text_model: Annotated[str | None, Option(help="A folder with SigLIP, for a machine without a network.")] = None,
+    text_model: options.TextModel = None,
 ) -> None:
     """Find concepts and label every photo, with a vision-language model. A key goes in FLAWLENS_VLM_KEY."""
     from training.labelling.chat import Chat

@@ -22,3 +22,4 @@ ServerData = Annotated[Path | None, Option(help="The server's database and photo
 Host = Annotated[str | None, Option(help="Use 0.0.0.0 to accept other machines. [default: 127.0.0.1]")]
 Port = Annotated[int | None, Option(help="[default: 8000]")]
 Provider = Annotated[str | None, Option(help="ONNX Runtime's execution provider. [default: CPUExecutionProvider]")]
+TextModel = Annotated[str | None, Option(help="A folder that holds SigLIP, for a machine without a network.")]

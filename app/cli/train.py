@@ -26,6 +26,7 @@ def train(
     ] = None,
     backbone: options.Backbone = None,
     large: options.Large = False,
+    text_model: options.TextModel = None,
     device: Annotated[Literal["auto", "cpu", "cuda"] | None, Option(help="[default: CUDA when present]")] = None,
     paradigm: options.Paradigm = None,
     epochs: options.Epochs = None,
@@ -47,6 +48,7 @@ def train(
         ignore=ignore,
         smallest_defect=smallest_defect,
         backbone=backbone,
+        text_model=text_model,
         device=device,
         paradigm=paradigm,
         epochs=epochs,
@@ -87,6 +89,9 @@ def summarise(outcome: "Outcome", asked: "TrainOptions", seconds: float) -> str:
         f" set on {promised.good_parts} other good parts",
         f"Good parts     expect {promised.false_reject_rate:.1%} rejected, and {promised.hold_rate:.1%} held in all",
     ]
+    if manifest.products:
+        found = (f"{p.name} ({p.good_photos + p.held_out} photos)" for p in manifest.products)
+        lines.insert(3, f"Products       {', '.join(found)}")
     if tried := measured.get("unseen_defects"):
         lines.append(
             f"Defects        {measured['unseen_defects_held']:.0f} of {tried:.0f} were held when left out of training"
@@ -100,6 +105,10 @@ def summarise(outcome: "Outcome", asked: "TrainOptions", seconds: float) -> str:
             f" Each fifth good photo is held out, and {asked.false_reject_rate:.1%} needs"
             f" {round(1 / asked.false_reject_rate) - 1} of them.",
         ]
+    if rare := [p.name for p in manifest.products if p.held_out < 3]:
+        lines += ["", f"With so few photos, these products' thresholds are estimates and not rates: {', '.join(rare)}"]
+    if outcome.products_unnamed_because:
+        lines += ["", f"The products have numbers in place of names. {outcome.products_unnamed_because}"]
     if outcome.unlearnable:
         lines += [
             "",

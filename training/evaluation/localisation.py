@@ -50,12 +50,10 @@ def _on_photo(values: NDArray[np.floating], geometry: Geometry) -> NDArray[np.fl
     return np.asarray(to_photo(values, geometry, (SIDE, SIDE), outside=float(values.min())))
 
 
-def pixel_figures(
-    samples: Sequence[Sample], maps: Sequence[NDArray[np.floating]], geometry: Geometry = WHOLE_PHOTO
-) -> PixelFigures | None:
+def _counted(
+    samples: Sequence[Sample], maps: Sequence[NDArray[np.floating]], geometry: Geometry
+) -> tuple[NDArray[np.float32], list[str]]:
     """Pixels are counted in levels, so memory grows with the number of photos and not with their size."""
-    if not any(sample.mask for sample in samples if sample.defective):
-        return None
     stride = max(1, sum(values.size for values in maps) // 1_000_000)
     pooled = np.concatenate([values.ravel()[::stride] for values in maps])
     # Half of the edges follow the values' own spread, and half reach evenly into the rare high ones.
@@ -66,7 +64,26 @@ def pixel_figures(
         if (mask := read_mask(sample)) is not None:
             counted.append(pixel_counts(np.searchsorted(edges, _on_photo(values, geometry)), mask, LEVELS))
             groups.append(sample.group)
-    counts = np.stack(counted).reshape(len(counted), -1)
+    return np.stack(counted), groups
+
+
+def _has_masks(samples: Sequence[Sample]) -> bool:
+    return any(sample.mask for sample in samples if sample.defective)
+
+
+def pixel_auroc_of(
+    samples: Sequence[Sample], maps: Sequence[NDArray[np.floating]], geometry: Geometry = WHOLE_PHOTO
+) -> float | None:
+    return pixel_auroc(_counted(samples, maps, geometry)[0].sum(0, np.float64)) if _has_masks(samples) else None
+
+
+def pixel_figures(
+    samples: Sequence[Sample], maps: Sequence[NDArray[np.floating]], geometry: Geometry = WHOLE_PHOTO
+) -> PixelFigures | None:
+    if not _has_masks(samples):
+        return None
+    counted, groups = _counted(samples, maps, geometry)
+    counts = counted.reshape(len(counted), -1)
 
     def total(rows: NDArray[np.intp]) -> NDArray[np.float64]:
         summed = np.bincount(rows, minlength=len(counts)).astype(np.float32) @ counts

@@ -35,7 +35,7 @@ def annotate(
         except ImageError as error:
             chat.last_failure = str(error)
             return None
-        return reply and reply.model_dump(by_alias=True)
+        return reply.model_dump(by_alias=True) if reply else None
 
     replies = progress(chat.map(ask, samples), "Labelling photos", len(samples))
     return {sample: reply for sample, reply in zip(samples, replies, strict=True) if reply}

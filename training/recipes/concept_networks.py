@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from training.data.samples import ConceptSpec
-from training.recipes.visual_networks import Seen, VisualBranch, visual_score
+from training.recipes.mixture import Mixture
+from training.recipes.visual_networks import Seen, visual_score
 
 READ_CELLS = 32
 VOTING_CELLS = 4
@@ -134,13 +135,15 @@ class RisingPredictor(nn.Module):
 class Reading(nn.Module):
     """Everything after the teacher: its features -> the bundle's outputs."""
 
-    def __init__(self, visual: VisualBranch, concepts: CellHead | None, baseline: CellHead | None) -> None:
+    def __init__(self, visual: Mixture, concepts: CellHead | None, baseline: CellHead | None) -> None:
         super().__init__()
         self.visual, self.concepts, self.baseline = visual, concepts, baseline
 
     def forward(self, fine: Tensor, coarse: Tensor) -> tuple[Tensor, ...]:
-        seen = self.visual(fine, coarse)
-        other, unfamiliarity = visual_score(seen.anomaly), self.visual.familiarity(coarse)
+        return self.read(self.visual(fine, coarse), self.visual.distances(coarse).amin(1))
+
+    def read(self, seen: Seen, unfamiliarity: Tensor) -> tuple[Tensor, ...]:
+        other = visual_score(seen.anomaly)
         if self.concepts is None or self.baseline is None:
             return other[:, None], seen.anomaly, seen.anomaly[:, None][:, :0], unfamiliarity, other + 0
         cells, places = read_cells(seen)

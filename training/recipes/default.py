@@ -14,7 +14,7 @@ from flawlens.images import Pixels
 from training.bottleneck import Bottleneck, Examples
 from training.data.samples import Sample
 from training.data.splits import assign_folds
-from training.export import OUTPUTS, chain, to_onnx
+from training.export import chain
 from training.loop import Schedule, fast_math, fit, shuffled_batches, start_run
 from training.losses import positive_weights, weighted_bce
 from training.marks import shifted
@@ -22,9 +22,10 @@ from training.options import Paradigm, TrainOptions
 from training.photos import Photos, concept_targets
 from training.progress import Progress, silent
 from training.recipes.concept_networks import CellHead, DefaultExtractor, Reading, RisingPredictor, read_cells
-from training.recipes.teacher import FEATURES
+from training.recipes.graphs import export_reading
+from training.recipes.teacher import Features
 from training.recipes.trained import Trained
-from training.recipes.visual import Features, Visual
+from training.recipes.visual import Visual
 from training.recipes.visual_networks import visual_score
 
 PARADIGM: Paradigm = "sequential"
@@ -95,20 +96,13 @@ class DefaultRun:
             assert isinstance(bottleneck.extractor, CellHead)
             reading.concepts, reading.baseline = bottleneck.extractor, self._fit_baseline(views, labels)
             unseen = {s: crossed[index].cpu().numpy() for s, index in views.first_views().items() if s.defective}
-        example = dict(
-            zip(
-                FEATURES,
-                (good.fine[:1].float().contiguous(), good.coarse[:1].float().contiguous()),
-                strict=True,
-            )
-        )
-        rest = to_onnx(reading, example, OUTPUTS)
+        rest = export_reading(reading, good.fine, good.coarse)
         return Trained(
             DefaultExtractor(reader.teacher.cpu(), reading).eval(),
             predictor.cpu().eval(),
             chain(reader.float_graph, rest),
             reader.int8_graph and chain(reader.int8_graph, rest),
-            len(set(self.visual.good_photos)),
+            self.visual.photos_learned,
             unseen,
         )
 
@@ -124,11 +118,12 @@ class DefaultRun:
         return self._look(Features.collect(features))[1]
 
     def _symmetries(self) -> list[Turn]:
-        """Mirroring multiplies a few defect photos, but only for parts that look good when mirrored."""
-        tiles = self.visual.tiles
-        usual = self._scores(tiles).median()
-        fitting = [turn for turn in TURNS if turn(tiles[0]).shape == tiles[0].shape]
-        return [turn for turn in fitting if self._scores(tiles, turn).median() - usual < SYMMETRY_TOLERANCE]
+        """Mirroring multiplies a few defect photos, but only if every product looks good when mirrored."""
+        turns = [turn for turn in TURNS if turn(self.visual.tiles[0][0]).shape == self.visual.tiles[0][0].shape]
+        for tiles in self.visual.tiles:
+            usual = self._scores(tiles).median()
+            turns = [turn for turn in turns if self._scores(tiles, turn).median() - usual < SYMMETRY_TOLERANCE]
+        return turns
 
     def _views(self) -> Views:
         photos, geometry = self.photos, self.photos.framer.geometry
@@ -152,8 +147,7 @@ class DefaultRun:
         cells, scores = map(
             torch.cat, zip(self._look(self.visual.good), self._look(Features.collect(features)), strict=True)
         )
-        good = [photos.good[index] for index in self.visual.good_photos]
-        return Views(cells, scores, good + [sample for sample, _ in wanted])
+        return Views(cells, scores, self.visual.good_samples + [sample for sample, _ in wanted])
 
     def _balanced(self, views: Views, labels: Examples, rows: Tensor) -> Iterator[Examples]:
         """Half good and half defective, however rare defects are. Synthetic ones take at most half of their half."""

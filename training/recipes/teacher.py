@@ -1,7 +1,8 @@
 """The default recipe's frozen teacher: a fine feature map at stride 16, and a coarse one at stride 32."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from training.quantise import quantise
 Item = TypeVar("Item")
 
 FINE_STRIDE = 16
+CHUNK = 16
 FEATURES = ("fine", "coarse")
 
 
@@ -119,6 +121,40 @@ class Teacher(nn.Module):
         return features
 
 
+@dataclass(frozen=True)
+class Features:
+    fine: Tensor
+    coarse: Tensor
+
+    @classmethod
+    def collect(cls, pairs: Iterable[tuple[Tensor, Tensor]]) -> "Features":
+        fine, coarse = (
+            torch.cat(part).contiguous(memory_format=torch.channels_last) for part in zip(*pairs, strict=True)
+        )
+        return cls(fine, coarse)
+
+    def __len__(self) -> int:
+        return len(self.fine)
+
+    def chunks(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        for fine, coarse in zip(self.fine.split(CHUNK), self.coarse.split(CHUNK), strict=True):
+            yield fine.to(device, torch.float32), coarse.to(device, torch.float32)
+
+
+class Reader(Protocol):
+    def read(self, make: Callable[[Item], Pixels], items: Iterable[Item]) -> Iterable[tuple[Tensor, Tensor]]:
+        """Features of each item's tile, each (1, c, h, w) in half precision."""
+
+
+class GraphReader:
+    def __init__(self, teacher: bytes) -> None:
+        self._graph = Graph(teacher)
+
+    def read(self, make: Callable[[Item], Pixels], items: Iterable[Item]) -> Iterable[tuple[Tensor, Tensor]]:
+        outputs = parallel_map(lambda item: self._graph.run(self._graph.outputs, make(item)[None]), items)
+        return ((_half(fine), _half(coarse)) for fine, coarse in outputs)
+
+
 class FeatureReader:
     """Runs the teacher as it will be served, so that the student learns INT8's rounding as normal."""
 
@@ -126,13 +162,11 @@ class FeatureReader:
         self.teacher, self.device = teacher, device
         self.float_graph = to_onnx(teacher, {"image": torch.tensor(tiles[0][None])}, FEATURES)
         self.int8_graph = quantise(self.float_graph, tiles) if int8 else None
-        self._graph = Graph(self.int8_graph) if self.int8_graph else None
+        self._graph = GraphReader(self.int8_graph) if self.int8_graph else None
 
     def read(self, make: Callable[[Item], Pixels], items: Iterable[Item]) -> Iterable[tuple[Tensor, Tensor]]:
-        """Features of each item's tile, each (1, c, h, w) in half precision."""
-        if graph := self._graph:
-            outputs = parallel_map(lambda item: graph.run(FEATURES, make(item)[None]), items)
-            return ((_half(fine), _half(coarse)) for fine, coarse in outputs)
+        if self._graph:
+            return self._graph.read(make, items)
         self.teacher.to(self.device)
         return map(self._in_torch, map(make, items))
 

@@ -1,181 +1,93 @@
-"""Training the default recipe's visual branch. It needs good photos alone, so scenarios share it."""
+"""The default recipe's teacher and visual branches. They need good photos alone, so scenarios share them."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch.nn import functional
 
-from flawlens.framing import cut_tiles, tile_corners
+from flawlens.framing import cut_tiles
 from flawlens.images import Pixels
-from flawlens.parallel import parallel_map
 from training.backbones import load_backbone
+from training.data.samples import Sample
 from training.familiarity import Familiarity
-from training.loop import Schedule, fast_math, fit, shuffled_batches, start_run
-from training.losses import hard_feature_loss, spotting_loss
-from training.marks import add_mark, shifted
+from training.loop import Schedule, fit, start_run
 from training.options import TrainOptions
 from training.photos import Photos
 from training.progress import Progress
-from training.recipes.teacher import FINE_STRIDE, FeatureReader, Teacher
-from training.recipes.visual_networks import VisualBranch, error_size, top_mean
+from training.recipes.expert import MOST_TILES, fit_expert, frame_scores, good_tiles, tile_budget
+from training.recipes.mixture import Mixture, normalise
+from training.recipes.teacher import CHUNK, FeatureReader, Features, Teacher
 
-# Counted in tiles of 384x384, so that time and memory stay the same for any number and size of photos.
-TILE_PIXELS = 384 * 384
-MOST_TILES, FEWEST_TILES, MARKED_TILES = 320, 160, 480
-QUANTISER_TILES = 12
-# A longer schedule lets the student rebuild defects too, which hides them.
-STUDENT = Schedule(steps=700, learning_rate=4e-3, weight_decay=0.01)
-SPOTTER = Schedule(steps=400, learning_rate=3e-3, weight_decay=0.05)
-STUDENT_BATCH, SPOTTER_BATCH, CHUNK = 4, 8, 16
-SPOTTER_SHARE = 0.4
-MARKED_CELL_SHARE = 0.03
-# A place's own statistics count fully only once there are many more tiles than this.
-PLACE_PRIOR_TILES = 20
-
-
-@dataclass(frozen=True)
-class Features:
-    fine: Tensor
-    coarse: Tensor
-
-    @classmethod
-    def collect(cls, pairs: Iterable[tuple[Tensor, Tensor]]) -> "Features":
-        fine, coarse = (
-            torch.cat(part).contiguous(memory_format=torch.channels_last) for part in zip(*pairs, strict=True)
-        )
-        return cls(fine, coarse)
-
-    def __len__(self) -> int:
-        return len(self.fine)
-
-    def chunks(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-        for fine, coarse in zip(self.fine.split(CHUNK), self.coarse.split(CHUNK), strict=True):
-            yield fine.to(device, torch.float32), coarse.to(device, torch.float32)
+QUANTISER_TILES, QUANTISER_TILES_EACH = 12, 4
+KEPT_TILES_EACH = 48
+DISTILLING = Schedule(steps=100, learning_rate=0.05, weight_decay=0.01)
 
 
 @dataclass(frozen=True)
 class Visual:
     reader: FeatureReader
-    branch: VisualBranch
+    branch: Mixture
     good: Features
-    good_photos: list[int]  # for each tile in `good`, its photo's index in `Photos.good`
-    tiles: list[Pixels]  # a few of them, as pixels
+    good_samples: list[Sample]  # for each tile in `good`
+    tiles: list[list[Pixels]]  # a few of each product, as pixels
+    photos_learned: int
 
 
 def fit_visual(photos: Photos, options: TrainOptions, int8: bool, progress: Progress) -> Visual:
-    device = start_run(options)
-    geometry = photos.framer.geometry
-    budget = min(1, TILE_PIXELS / math.prod(geometry.tile))
-    tiles, owners = _good_tiles(photos, round(MOST_TILES * budget), options.seed)
-    teacher = Teacher(
-        load_backbone(options.backbone), float(np.mean([t[::4, ::4].mean() for t in tiles])), geometry.tile
-    )
-    reader = FeatureReader(teacher, tiles[:QUANTISER_TILES], int8 and teacher.quantises_well, device)
-    torch.manual_seed(options.seed)
+    device, geometry, count = start_run(options), photos.framer.geometry, len(photos.products)
 
-    def view(index: int) -> Pixels:
-        """With few photos, shifted copies keep the student from learning them by heart."""
-        tile = tiles[index % len(tiles)]
-        return tile if index < len(tiles) else shifted(tile, np.random.default_rng([options.seed, index]))
+    def frames(samples: Sequence[Sample]) -> list[Callable[[], Pixels]]:
+        return [partial(photos.frame, sample) for sample in samples]
 
-    views = max(len(tiles), round(FEWEST_TILES * budget))
-    good = Features.collect(progress(reader.read(view, range(views)), "Reading good photos", views))
-    branch = VisualBranch(good.fine.shape[1], good.coarse.shape[1], (good.fine.shape[2], good.fine.shape[3]))
-    branch.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    branch.familiarity = Familiarity(Familiarity.look(good.coarse)).to(device)
-    _fit_student(branch, good, max(2, round(STUDENT_BATCH * budget)), device, progress)
+    tiles, owners = good_tiles(geometry, frames(photos.good), options.seed)
+    brightness = float(np.mean([tile[::4, ::4].mean() for tile in tiles]))
+    teacher = Teacher(load_backbone(options.backbone), brightness, geometry.tile)
+    calibrating = tiles[: max(QUANTISER_TILES, QUANTISER_TILES_EACH * count)]
+    reader = FeatureReader(teacher, calibrating, int8 and teacher.quantises_well, device)
 
-    masks: dict[int, Tensor] = {}
-
-    def marked(index: int) -> Pixels:
-        random = np.random.default_rng([options.seed, index, 1])
-        tile, changed = add_mark(view(index % views), tiles[random.integers(len(tiles))], random)
-        blocks = changed.reshape(good.fine.shape[2], FINE_STRIDE, -1, FINE_STRIDE)
-        masks[index] = torch.from_numpy(blocks.mean(axis=(1, 3)) > MARKED_CELL_SHARE)
-        return tile
-
-    count = round(MARKED_TILES * budget)
-    examples = Features.collect(progress(reader.read(marked, range(count)), "Drawing practice marks", count))
-    _fit_spotter(branch, examples, torch.stack([masks[index] for index in range(count)]), device, progress)
-    _fit_scale(branch, good, device)
-    return Visual(reader, branch, good, [owners[index % len(tiles)] for index in range(views)], tiles[:CHUNK])
+    experts, kept, samples, shown, learned = [], [], [], [], 0
+    for product in photos.products:
+        if count > 1:
+            tiles, owners = good_tiles(geometry, frames(product.good), options.seed)
+        unseen = good_tiles(geometry, frames(product.held_out[:2]), options.seed)[0]
+        stage = progress if count == 1 else _named(progress, product.name)
+        expert, good = fit_expert(reader, tiles, unseen, tile_budget(geometry), options.seed, device, stage)
+        if count > 1:
+            normalise(expert, frame_scores(expert, reader, geometry, frames(product.held_out)), len(product.held_out))
+        most = min(len(good), max(KEPT_TILES_EACH, MOST_TILES // count))
+        experts.append(expert)
+        kept.append((good.fine[:most].clone(), good.coarse[:most].clone()))
+        samples += [product.good[owners[index % len(tiles)]] for index in range(most)]
+        shown.append(tiles[:CHUNK])
+        learned += len(set(owners))
+        del good
+    mixture = Mixture(experts).to(device).eval()
+    if photos.product_shares:
+        _distil(mixture, reader, photos, device)
+    return Visual(reader, mixture, Features.collect(kept), samples, shown, learned)
 
 
-def _good_tiles(photos: Photos, most: int, seed: int) -> tuple[list[Pixels], list[int]]:
-    geometry = photos.framer.geometry
-    used = photos.good[:most]
-    each = min(len(tile_corners(geometry)), math.ceil(most / len(used)))
-
-    def some_tiles(index: int) -> list[tuple[Pixels, int]]:
-        tiles = cut_tiles(geometry, photos.frame(used[index]))
-        return [(tiles[place], index) for place in np.random.default_rng([seed, index]).permutation(len(tiles))[:each]]
-
-    found = list(islice((pair for pairs in parallel_map(some_tiles, range(len(used))) for pair in pairs), most))
-    return [tile for tile, _ in found], [owner for _, owner in found]
+def _named(progress: Progress, product: str) -> Progress:
+    return lambda items, stage, total: progress(items, f"{stage}: {product}", total)
 
 
-@torch.no_grad()
-def _apply(step: Callable[[Tensor, Tensor], Tensor], features: Features, device: torch.device) -> Tensor:
-    with fast_math(device):
-        return torch.cat([step(*chunk) for chunk in features.chunks(device)])
+def _distil(mixture: Mixture, reader: FeatureReader, photos: Photos, device: torch.device) -> None:
+    """The router learns the text model's softmax, so that the server needs no text model."""
+    held_out = set(photos.held_out)
+    voters = [sample for sample in photos.product_shares if sample not in held_out]
 
+    def middle_tile(sample: Sample) -> Pixels:
+        tiles = cut_tiles(photos.framer.geometry, photos.frame(sample))
+        return tiles[len(tiles) // 2]
 
-def _fit_student(branch: VisualBranch, good: Features, batch: int, device: torch.device, progress: Progress) -> None:
-    branch.whiten_fine.fit(good.fine[::2].to(device))
-    branch.whiten_coarse.fit(good.coarse.to(device))
-    targets = _apply(lambda fine, _: branch.whiten_fine(fine), good, device)
-    inputs = good.coarse.to(targets)
+    coarse = Features.collect(reader.read(middle_tile, voters)).coarse.to(device, torch.float32)
+    looks, distances = Familiarity.look(coarse), mixture.distances(coarse)
+    shares = torch.stack([photos.product_shares[sample] for sample in voters]).to(device)
 
-    def loss(indices: Tensor) -> Tensor:
-        with fast_math(device):
-            return hard_feature_loss(branch.student(inputs[indices]) - targets[indices])
+    def loss(targets: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(mixture.router(looks, distances), targets)
 
-    batches = shuffled_batches(len(good), batch)
-    fit(branch.student, batches, loss, STUDENT, stage="Training the student", progress=progress)
-    half = Features(good.fine[::2], good.coarse[::2])
-    branch.whiten_residual.fit(
-        _apply(lambda fine, coarse: branch.student(coarse) - branch.whiten_fine(fine), half, device)
-    )
-
-
-def _fit_spotter(
-    branch: VisualBranch, examples: Features, masks: Tensor, device: torch.device, progress: Progress
-) -> None:
-    with torch.no_grad(), fast_math(device):
-        compared = [branch.compare(*chunk) for chunk in examples.chunks(device)]
-    fine, coarse, residual = map(torch.cat, zip(*compared, strict=True))
-    del compared
-    masks = masks.to(device)
-
-    def loss(indices: Tensor) -> Tensor:
-        with fast_math(device):
-            logits, _ = branch.spotter(fine[indices], coarse[indices], residual[indices])
-        return spotting_loss(logits, masks[indices])
-
-    batches = shuffled_batches(len(examples), SPOTTER_BATCH)
-    fit(branch.spotter, batches, loss, SPOTTER, stage="Training the spotter", progress=progress)
-
-
-def _fit_scale(branch: VisualBranch, good: Features, device: torch.device) -> None:
-    def both_maps(fine: Tensor, coarse: Tensor) -> Tensor:
-        compared = branch.compare(fine, coarse)
-        return torch.stack([error_size(compared[2]), branch.spotter(*compared)[0]], 1)
-
-    errors, logits = _apply(both_maps, good, device).unbind(1)
-    usual = torch.lerp(errors.mean(), errors.mean(0), len(errors) / (len(errors) + PLACE_PRIOR_TILES))
-    weight = 1 / (errors.std(0) + errors.std())
-    unusual = weight * (errors - usual)
-    spotter_weight = SPOTTER_SHARE * _spread(top_mean(unusual)) / _spread(top_mean(logits))
-    scores = top_mean(unusual + spotter_weight * logits)
-    branch.error_weight = weight / _spread(scores)
-    branch.spotter_weight = spotter_weight / _spread(scores)
-    branch.offset = (-weight * usual - scores.mean()) / _spread(scores)
-    branch.eval()
-
-
-def _spread(values: Tensor) -> Tensor:
-    return values.std() + 1e-4
+    fit(mixture.router, iter(lambda: shares, None), loss, DISTILLING)

@@ -112,6 +112,8 @@ class VisualBranch(nn.Module):
     error_weight: Tensor
     spotter_weight: Tensor
     offset: Tensor
+    first_centre: Tensor
+    first_spread: Tensor
     familiarity: Familiarity
 
     def __init__(self, fine: int, coarse: int, grid: tuple[int, int]) -> None:
@@ -123,6 +125,14 @@ class VisualBranch(nn.Module):
         self.register_buffer("error_weight", torch.ones(grid))
         self.register_buffer("offset", torch.zeros(grid))
         self.register_buffer("spotter_weight", torch.tensor(0.0))
+        # Where the training photos' scores lie, after any rescaling.
+        self.register_buffer("first_centre", torch.tensor(0.0))
+        self.register_buffer("first_spread", torch.tensor(1.0))
+
+    def rescale(self, centre: float, spread: float) -> None:
+        self.error_weight, self.spotter_weight = self.error_weight / spread, self.spotter_weight / spread
+        self.offset = (self.offset - centre) / spread
+        self.first_centre, self.first_spread = (self.first_centre - centre) / spread, self.first_spread / spread
 
     def compare(self, fine: Tensor, coarse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Whitened fine features, coarse features and residual."""

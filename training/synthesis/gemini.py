@@ -85,9 +85,9 @@ def keep_only_the_edit(photo: Image.Image, edited: Image.Image) -> tuple[Image.I
     before = np.asarray(photo, np.float32)
     after = np.asarray(edited.convert(photo.mode).resize(photo.size, Image.Resampling.LANCZOS), np.float32)
     drift = np.median(after - before, axis=(0, 1))
-    after = Image.fromarray((after - drift).clip(0, 255).round().astype(np.uint8))
+    levelled = Image.fromarray((after - drift).clip(0, 255).round().astype(np.uint8))
     size = tuple(max(1, round(length * COMPARED_SIDE / max(photo.size))) for length in photo.size)
-    small = [np.atleast_3d(np.asarray(one.resize((size[0], size[1])), np.float32)) for one in (photo, after)]
+    small = [np.atleast_3d(np.asarray(one.resize((size[0], size[1])), np.float32)) for one in (photo, levelled)]
     difference = np.abs(ndimage.gaussian_filter(small[1] - small[0], (0.7, 0.7, 0))).max(axis=2)
     changed = ndimage.binary_dilation(difference > VISIBLE_CHANGE)
     if changed.mean() > MOST_SHARE or np.abs(drift).max() > 2 * VISIBLE_CHANGE:
@@ -95,4 +95,4 @@ def keep_only_the_edit(photo: Image.Image, edited: Image.Image) -> tuple[Image.I
     if (difference > VISIBLE_CHANGE).mean() < LEAST_SHARE:
         raise Discarded("the edit changed nothing")
     mask = Image.fromarray(changed).convert("L").resize(photo.size, Image.Resampling.BILINEAR)
-    return Image.composite(after, photo, mask), Image.fromarray(np.asarray(mask) > 127)
+    return Image.composite(levelled, photo, mask), Image.fromarray(np.asarray(mask) > 127)

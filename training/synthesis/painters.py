@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from PIL import Image, ImageColor
 from scipy import ndimage
 
-from training.brushes import Field, noise, soft_step, stroke, walk
+from training.brushes import Field, Points, noise, soft_step, stroke, walk
 from training.data.samples import ConceptSpec
 from training.synthesis.generator import Discarded, Made
 from training.synthesis.surface import SIDE, find_part
@@ -60,14 +60,31 @@ class Canvas:
         distance = np.hypot(turned.real, turned.imag * self.between(1, 2))
         return np.asarray(radius * (1 + roughness * self.noise(max(1, radius / 3))) - distance)
 
-    def line(self, length: float, bend: float, jitter: float) -> Field:
+    def line(self, length: float, bend: float, jitter: float) -> Points:
         headings = self.random.uniform(0, 2 * np.pi) + np.linspace(0, self.random.normal(0, bend), 16)
         path = walk(CENTRE, headings + self.random.normal(0, jitter, 16), length)
-        return path - path[8] + CENTRE
+        return np.asarray(path - path[8] + CENTRE)
+
+
+def _scuff(canvas: Canvas) -> None:
+    """Many fine grooves side by side, which catch the light or lie in shadow."""
+    random = canvas.random
+    streaks = ndimage.gaussian_filter(canvas.noise(0), (random.uniform(0.4, 1.2), random.uniform(2, 10)))
+    down, across = np.mgrid[:CANVAS, :CANVAS] - CANVAS / 2
+    length, width = canvas.size(16, 60), canvas.size(6, 22)
+    inside = 1 + 0.2 * canvas.noise(3) - np.hypot(across / length, down / width)
+    angle = random.uniform(0, 180)
+    streaks, mark = (ndimage.rotate(f, angle, reshape=False, order=1) for f in (streaks, soft_step(inside, 0.2)))
+    bare = (0.5 * canvas.surface + 0.5 * canvas.surface.mean() + 15) * canvas.between(0.8, 1.8)
+    grooves = 1 + random.uniform(0.12, 0.4) * streaks / streaks.std()
+    canvas.paint(mark * random.uniform(0.7, 1), bare * grooves[..., None])
 
 
 def _scratch(canvas: Canvas) -> None:
     random = canvas.random
+    if random.random() < 0.6:
+        _scuff(canvas)
+        return
     path = canvas.line(canvas.size(18, 110), bend=0.3, jitter=0.04)
     bright = np.minimum(canvas.surface * random.uniform(1.3, 2) + random.uniform(30, 90), 255)
     for number in range(random.choice([1, 1, 2, 3, 5])):
@@ -79,7 +96,7 @@ def _scratch(canvas: Canvas) -> None:
 
 def _crack(canvas: Canvas) -> None:
     random = canvas.random
-    path = canvas.line(canvas.size(35, 150), bend=0.3, jitter=random.uniform(0.12, 0.55))
+    path = canvas.line(canvas.size(35, 150), bend=0.3, jitter=canvas.between(0.04, 0.55))
     mark = stroke(CANVAS, path, int(random.integers(2, 7)))
     if random.random() < 0.3:
         branch = walk(path[random.integers(4, 12)], random.uniform(0, 2 * np.pi) + random.normal(0, 0.5, 6), 25)
@@ -128,15 +145,15 @@ class Painter:
     paint: Callable[[Canvas], None]
     description: str
     words: str  # a user's concept with one of these in its name is painted this way
-    on_edge: bool = False
+    on_edge: float = 0  # the share that lie on the part's outline
 
 
 PAINTERS = {
-    "scratch": Painter(_scratch, "A thin bright line or scuff", "scratch|scuff|scrape|abrasion"),
-    "crack": Painter(_crack, "A thin, dark, jagged line", "crack|fissure|fracture"),
+    "scratch": Painter(_scratch, "A thin bright line, or a scuffed patch", "scratch|scuff|scrape|abrasion"),
+    "crack": Painter(_crack, "A thin dark line, often jagged", "crack|fissure|fracture", on_edge=0.4),
     "stain": Painter(_stain, "A patch of another colour", "stain|spot|rust|colou?r|discolou?r|oil|ink|smudge"),
     "hole": Painter(_hole, "A small dark pit or hole", r"\w*hole|pit|pore|porosity|void"),
-    "chip": Painter(_chip, "Material broken away from an edge", "chip|break|broken|nick", on_edge=True),
+    "chip": Painter(_chip, "Material broken away from an edge", "chip|break|broken|nick", on_edge=1),
     "foreign_matter": Painter(_foreign_matter, "Something that lies on the part", "foreign|contamin|dirt|debris|hair"),
 }
 
@@ -175,7 +192,7 @@ class Painted:
     def make(self, photo: Image.Image, kind: str, random: np.random.Generator) -> Made:
         painter, part, unit = PAINTERS[self._painters[kind]], find_part(photo), frame_pixel(photo)
         inner = ndimage.binary_erosion(part, iterations=2)
-        places = np.argwhere(part & ~inner if painter.on_edge or not inner.any() else inner)
+        places = np.argwhere(part & ~inner if random.random() < painter.on_edge or not inner.any() else inner)
         centre = (places[random.integers(len(places))][::-1] + random.random(2)) / SIDE * photo.size
         side = max(1, round(CANVAS * unit))
         left, top = (round(value - side / 2) for value in centre)
@@ -201,7 +218,7 @@ class Painted:
         picture, mask = photo.copy(), Image.new("1", photo.size)
         picture.paste(patch, box)
         mask.paste(Image.fromarray(changed), box)
-        if np.count_nonzero(mask) < FEWEST_CHANGED * unit**2:
+        if np.count_nonzero(np.asarray(mask)) < FEWEST_CHANGED * unit**2:
             raise Discarded("the defect could not be seen")
         # Two names for one painter, such as a large and a small chip, say nothing about each other.
         others = {name: False for name, other in self._painters.items() if other != self._painters[kind]}
@@ -210,4 +227,6 @@ class Painted:
 
 def _resized(values: Field, side: int) -> Field:
     channels = (Image.fromarray(channel.astype(np.float32)) for channel in values.transpose(2, 0, 1))
-    return np.stack([channel.resize((side, side), Image.Resampling.BILINEAR) for channel in channels], axis=2)
+    return np.stack(
+        [np.asarray(channel.resize((side, side), Image.Resampling.BILINEAR)) for channel in channels], axis=2
+    )

@@ -51,14 +51,14 @@ def _cut(sample: Sample, mask: Image.Image) -> _Graft | None:
     photo = decode(sample.path)
     mask, unit = mask.convert("L").resize(photo.size), frame_pixel(photo)
     box = mask.getbbox()
-    if box is None or np.mean(mask) > 255 * LARGEST_SHARE:
+    if box is None or np.asarray(mask).mean() > 255 * LARGEST_SHARE:
         return None
     across, down = (box[0] + box[2]) // 2, (box[1] + box[3]) // 2
     reach = round(np.hypot(box[2] - box[0], box[3] - box[1]) / 2 + SURROUNDINGS * unit)
     square = (across - reach, down - reach, across + reach, down + reach)
     soft = mask.crop(square).filter(ImageFilter.GaussianBlur(FEATHER * unit)).point(lambda level: min(255, 3 * level))
     known = Image.new("L", photo.size, 255).crop(square)
-    return _Graft(sample, photo.crop(square), soft, known, float(np.mean(photo)))
+    return _Graft(sample, photo.crop(square), soft, known, float(np.asarray(photo).mean()))
 
 
 def _look(picture: Image.Image, brightness: float, cell: int) -> Field:
@@ -94,7 +94,7 @@ class Transplanted:
         new, old = np.asarray(pixels.convert(photo.mode), np.float32), np.asarray(photo.crop(box), np.float32)
         ring = inside & (np.asarray(soft) == 0)
         opacity = Image.fromarray(np.where(inside, np.asarray(soft), 0).astype(np.uint8))
-        if not ring.any() or np.sum(opacity) < 0.5 * np.sum(soft):
+        if not ring.any() or np.asarray(opacity).sum() < 0.5 * np.asarray(soft).sum():
             raise Discarded("the defect did not fit in the photo")
         matched = new * (old[ring].mean(axis=0) + 1) / (new[ring].mean(axis=0) + 1)
         picture, mask = photo.copy(), Image.new("1", photo.size)
@@ -110,7 +110,7 @@ def _find_place(
 ) -> tuple[float, tuple[int, int]]:
     """An angle and a centre, drawn from those where the defect's surroundings match about as well as anywhere."""
     cell = max(1, round(SEARCH_CELL * frame_pixel(photo)))
-    scene = _look(photo, float(np.mean(photo)), cell)
+    scene = _look(photo, float(np.asarray(photo).mean()), cell)
     ones, squares = np.ones_like(scene[:1]), np.square(scene).sum(axis=0, keepdims=True)
     angles = np.arange(ANGLES) * 360 / ANGLES + random.uniform(-4, 4)
     sums = np.concatenate([squares, scene, ones])
