@@ -8,7 +8,8 @@ from urllib.parse import urlencode
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, RedirectResponse
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import DataError, InternalError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -25,6 +26,7 @@ CORE_ERRORS = (
     (UnknownConceptError, 422, "unknown_concept"),
     (BundleError, 422, "bad_bundle"),
 )
+STORAGE_ERRORS = (OperationalError, InternalError, PoolTimeoutError, OSError)
 EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
@@ -43,10 +45,16 @@ def describe(error: Exception) -> tuple[int, Problem]:
         return error.status_code, Problem(code=code, message=error.detail)
     if isinstance(error, ClientDisconnect):
         return 400, Problem(code="bad_request", message="The upload was cut off.")
-    if isinstance(error, OperationalError | OSError):
-        cause = error.orig if isinstance(error, OperationalError) else error.strerror
-        logger.error("storage failed", extra={"cause": str(cause)})
-        return 503, Problem(code="storage_failed", message=f"Storage failed ({cause}). Nothing was saved.")
+    if isinstance(error, DataError):  # PostgreSQL's text cannot hold one
+        return 422, Problem(code="bad_request", message="The request holds a NUL character, or a number out of range.")
+    if isinstance(error, STORAGE_ERRORS):
+        cause = str(getattr(error, "orig", None) or getattr(error, "strerror", error)).partition("\n")[0]
+        logger.error("storage failed", extra={"cause": cause})
+        unsure = getattr(error, "connection_invalidated", False)
+        outcome = (
+            "It may have been saved; a retry with the same idempotency key is safe." if unsure else "Nothing was saved."
+        )
+        return 503, Problem(code="storage_failed", message=f"Storage failed. {outcome} The server's log has the cause.")
     logger.error("unexpected error", exc_info=error)
     return 500, Problem(code="internal", message="The server failed. Its log has the cause.")
 
@@ -77,8 +85,8 @@ def handle_errors(app: FastAPI) -> None:
         RequestValidationError,
         HTTPException,
         ClientDisconnect,
-        OperationalError,
-        OSError,
+        DataError,
+        *STORAGE_ERRORS,
     )
     for kind in (*expected, Exception):
         app.add_exception_handler(kind, handler)

@@ -52,11 +52,17 @@ def explain(part: Part, log: list[LogEntry]) -> Explanation:
         record=record,
         sentence=_sentence(part, record),
         questions=questions,
-        references=list(inspection.judge.manifest.references),
+        references=_references(inspection),
         audit=part.row["audit"],
-        may_pass=not (record.reason or confirmed_defects(inspection.judge.concepts, inspection.answers)),
+        may_pass=not inspection.why_it_cannot_pass,
         log=log,
     )
+
+
+def _references(inspection: Inspection) -> list[str]:
+    manifest = inspection.judge.manifest
+    own = manifest.products and manifest.products[inspection.observation.product].reference
+    return [own] if own else list(manifest.references)
 
 
 def _outcome(inspection: Inspection, name: str, present: bool) -> Outcome:

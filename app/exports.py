@@ -1,7 +1,6 @@
 """The log as CSV, and reviewed parts as a training folder."""
 
 import json
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
@@ -13,7 +12,7 @@ from sqlalchemy import Select, select
 from app.history import matching
 from app.schemas import Filters
 from app.storage.database import Database
-from app.storage.photos import PhotoStore
+from app.storage.stores import PhotoStore
 from app.storage.tables import inspections, log
 from flawlens.durable import new_folder
 from flawlens.errors import FlawlensError
@@ -66,7 +65,7 @@ def export_training_folder(database: Database, photos: PhotoStore, model: str, o
     with database.read() as connection:
         parts = connection.execute(wanted.where(columns.model == model, *closed).order_by(columns.seq)).all()
     if not parts:
-        raise FlawlensError(f"{database.path} has no reviewed parts of a model named '{model}'")
+        raise FlawlensError(f"{database.name} has no reviewed parts of a model named '{model}'")
 
     labels: dict[str, dict[str, bool]] = {}
     groups: dict[str, str] = {}
@@ -75,7 +74,7 @@ def export_training_folder(database: Database, photos: PhotoStore, model: str, o
         for part in parts:
             image = f"{'good' if part.verdict == 'pass' else 'defective'}/{part.id}{Path(part.image).suffix}"
             (staging / image).parent.mkdir(exist_ok=True)
-            shutil.copyfile(photos.path(part.image), staging / image)
+            (staging / image).write_bytes(photos.get(part.image))
             answers = {**part.answers, **({part.new_defect: True} if part.new_defect else {})}
             labels[image] = {
                 spellings.setdefault(fold(name), name): answer

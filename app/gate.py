@@ -1,5 +1,6 @@
 """Every request passes here before its body is read: who is calling, and how much may they send?"""
 
+import asyncio
 import hmac
 import logging
 import time
@@ -57,20 +58,27 @@ class Gate:
             await send(message)
 
         request, path = HTTPConnection(scope), scope["path"]
-        is_upload = path.startswith("/v1/models/") and path.endswith(("/inspections", "/batches"))
+        is_upload = path.startswith("/v1/models/") and path.endswith(("/inspections", "/batches", "/candidates"))
         limit = int(self._services.settings.max_upload_mb * MEGABYTE) if is_upload else MAX_JSON_BYTES
         app: ASGIApp = RequestBodyLimitMiddleware(self._app, limit)  # for bodies of undeclared length
         try:
-            if path.startswith("/v1/") or path == "/metrics":
-                request.state.caller = self._identify(request)
+            if self._services.database.is_shared and not path.startswith(("/static/", "/healthz")):
+                await asyncio.to_thread(self._admit, request)
+                await asyncio.to_thread(self._services.registry.sync)  # what one replica acknowledged holds on all
+            else:  # a read never waits in WAL mode, and is quicker than a thread hop
+                self._admit(request)
             if int(request.headers.get("content-length", 0)) > limit:
                 raise TooLargeError(f"The request is larger than {limit:,} bytes.")
         except Exception as error:
             app = error_response(error)
         return await app(scope, receive, send_with_headers)
 
+    def _admit(self, request: HTTPConnection) -> None:
+        path = request.scope["path"]
+        if path.startswith("/v1/") or path == "/metrics":
+            request.state.caller = self._identify(request)
+
     def _identify(self, request: HTTPConnection) -> Caller:
-        """Runs on the event loop: a read never waits in WAL mode, and is quicker than a thread hop."""
         keyring = self._services.keyring
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, false, func, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Select, false, func, literal, select, tuple_
 
 from app.schemas import Filters, Queue, Search
 from app.storage.database import Database
@@ -28,10 +28,9 @@ class History:
             query, seq = matching(connection, _SUMMARY, search)
             order = [columns.captured_at, seq] if _leading_filter(search) == "captured_at" else [seq]
             if search.before is not None:
-                last_shown = connection.execute(
-                    select(columns.captured_at).where(columns.seq == search.before)
-                ).scalar()
-                query = query.where(tuple_(*order) < (last_shown, search.before)[-len(order) :])
+                last = inspections.alias()
+                its_time = select(last.c.captured_at).where(last.c.seq == search.before).scalar_subquery()
+                query = query.where(tuple_(*order) < tuple_(*(its_time, literal(search.before))[-len(order) :]))
             newest_first = query.order_by(*(column.desc() for column in order))
             rows = connection.execute(newest_first.limit(search.limit + 1)).mappings().all()
         shown = rows[: search.limit]
@@ -89,7 +88,8 @@ def _conditions(connection: Connection, filters: Filters, seq: ColumnElement[int
     for name in ("model", "verdict", "part", "lot", "station"):
         if (wanted := getattr(filters, name)) is not None:
             # An expression cannot use an index, which leaves SQLite only the leading filter's.
-            yield (columns[name] if name == _leading_filter(filters) else columns[name].concat("")) == wanted
+            may_lead = name == _leading_filter(filters) or connection.dialect.name != "sqlite"
+            yield (columns[name] if may_lead else columns[name].concat("")) == wanted
     if filters.concept and filters.verdict == "pass":  # a pass shows no defect, which a scan would be slow to find
         yield false()
     if filters.reviewed is not None:

@@ -11,8 +11,8 @@ from app.parts import Columns, Part, doubt, evidence_columns, load_part, model_c
 from app.refusals import ConflictError
 from app.registry import Registry
 from app.schemas import PartDetails
-from app.storage.database import Database
-from app.storage.photos import PhotoStore
+from app.storage.database import Database, started
+from app.storage.stores import PhotoStore
 from app.storage.tables import evidence, inspections, now
 from flawlens.bundle import checksum
 from flawlens.images import decode, file_suffix
@@ -59,7 +59,8 @@ class Intake:
 
         passed = inspection.result.verdict == "pass"
         audit = passed and random.random() < self.audit_rate
-        image = self.photos.save(inspection.id, now(), submission.content, suffix)
+        image = self.photos.name(inspection.id, now(), suffix)
+        self.photos.put(image, submission.content)
         row = {
             **model_columns(inspection),
             **dict(submission.details),
@@ -73,8 +74,10 @@ class Intake:
         }
         try:
             record = self._store(row, inspection, submission)
-        except Exception:
-            self.photos.remove(image)
+        except Exception as error:
+            # If the connection broke during the commit, the row may be there after all, and needs its photo.
+            if not getattr(error, "connection_invalidated", False):
+                self.photos.remove(image)
             raise
         if record.id != inspection.id:
             self.photos.remove(image)
@@ -87,9 +90,9 @@ class Intake:
             if submission.idempotency_key and (earlier := self._first_attempt(connection, submission)):
                 return earlier
             # Stamped under the write lock, so that times rise with row numbers; search relies on it.
-            part = Part({**row, "created_at": now()}, inspection)
+            part = Part({**row, "created_at": started(connection)}, inspection)
             record = part.record
-            seq = connection.execute(insert(inspections), part.row).lastrowid
+            seq = connection.execute(insert(inspections), part.row).inserted_primary_key[0]  # type: ignore[index]
             connection.execute(insert(evidence), {"inspection": seq, **maps})
             record_findings(connection, seq, part)
             self.outbox.add(connection, "inspection", record, submission.actor)

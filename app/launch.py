@@ -37,7 +37,7 @@ def listen(settings: Settings) -> socket.socket:
 
 class Launch:
     def __init__(self, settings: Settings) -> None:
-        if not settings.models.is_dir():
+        if not settings.models.is_dir() and not settings.database_url:
             raise FlawlensError(f"{settings.models}: no such models folder")
         if (settings.models / MANIFEST).is_file():
             raise FlawlensError(f"{settings.models} is a bundle; give --models the folder that holds it")

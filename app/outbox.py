@@ -10,14 +10,14 @@ from pydantic import BaseModel
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from app.channels import Channel, Message, RefusedEventError
-from app.schemas import TRIAL_STATION
 from app.storage.database import Database
 from app.storage.tables import now, outbox
-from flawlens.records import Record
+from flawlens.records import TRIAL_STATION, Record
 
 logger = logging.getLogger(__name__)
 
 BATCH = 100
+POLL_SECONDS = 0.5  # for what other replicas have left
 SET_ASIDE = " (refused)"
 FIRST_RETRY_SECONDS = 0.25
 LONGEST_RETRY_SECONDS = 30
@@ -72,8 +72,10 @@ class Outbox:
         while not self._stopping.is_set():
             self._news[name].clear()
             try:
-                if not self._send_batch(name) and not self._stopping.is_set():
-                    self._news[name].wait()
+                with self._database.turn(f"send {name}") as mine:
+                    sent = mine and self._send_batch(name)
+                if not sent and not self._stopping.is_set():
+                    self._news[name].wait(POLL_SECONDS if self._database.is_shared else None)
                 pause = FIRST_RETRY_SECONDS
             except Exception as error:  # whatever failed, the event is still stored
                 logger.warning("delivery failed", extra={"channel": name, "cause": str(error), "retry_in": pause})

@@ -86,6 +86,7 @@ def load_part(connection: Connection, registry: Registry, inspection_id: str) ->
         row["unfamiliarity"],
         (row["width"], row["height"]),
         row["reason"],
+        tuple(row["products"] or ()),
     )
     thresholds = Thresholds(review=row["review_threshold"], reject=row["reject_threshold"])
     judge = registry.judge(row["model"], row["version"])
@@ -106,6 +107,7 @@ def model_columns(inspection: Inspection) -> dict[str, object]:
         "logits": seen.logits.tolist(),
         "unfamiliarity": seen.unfamiliarity,
         "reason": seen.reason,
+        "products": list(seen.products) or None,
         "original_verdict": result.verdict,
         "original_score": result.score,
         "verdict": result.verdict,

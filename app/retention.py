@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, func, insert, select, update
 
 from app.settings import GIGABYTE, Settings
 from app.storage.database import Database
-from app.storage.photos import PhotoStore
+from app.storage.stores import PhotoStore
 from app.storage.tables import inspections, now, removals
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,13 @@ class Retention:
     photos: PhotoStore
 
     def sweep(self) -> None:
+        with self.database.turn("retention") as mine:
+            if mine:
+                self._apply_rules()
+        if warning := self.disk_warning():
+            logger.warning("disk space is low", extra={"detail": warning})
+
+    def _apply_rules(self) -> None:
         if self.settings.retention_days:
             too_old = columns.created_at < now() - timedelta(days=self.settings.retention_days)
             while self._remove_oldest("age", float("inf"), too_old):
@@ -45,8 +52,6 @@ class Retention:
             excess = (stored or 0) - self.settings.retention_gb * GIGABYTE
             while excess > 0 and (freed := self._remove_oldest("size", excess)):
                 excess -= freed
-        if warning := self.disk_warning():
-            logger.warning("disk space is low", extra={"detail": warning})
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.settings.data).free

@@ -7,12 +7,11 @@ from sqlalchemy import Connection, delete, insert, select, update
 
 from app.outbox import Outbox
 from app.parts import NOT_REVIEWED, Part, doubt, load_part, record_findings
-from app.refusals import ConflictError
+from app.refusals import ConflictError, NotFoundError
 from app.registry import Registry
 from app.schemas import InterventionRequest, ReviewRequest
-from app.storage.database import Database
-from app.storage.tables import findings, inspections, log, now
-from flawlens.decision import confirmed_defects
+from app.storage.database import Database, started
+from app.storage.tables import findings, inspections, log
 from flawlens.inspector import Inspection
 from flawlens.records import LogEntry, Record
 
@@ -26,6 +25,16 @@ class Reviews:
     def part(self, inspection_id: str) -> Part:
         with self.database.read() as connection:
             return load_part(connection, self.registry, inspection_id)
+
+    def photo_name(self, inspection_id: str) -> str:
+        with self.database.read() as connection:
+            row = connection.execute(select(inspections.c.image).where(inspections.c.id == inspection_id)).first()
+        if row is None or row.image is None:
+            raise NotFoundError(
+                "Retention has removed this photo." if row else f"No inspection has the id '{inspection_id}'."
+            )
+        name: str = row.image
+        return name
 
     def with_log(self, inspection_id: str) -> tuple[Part, list[LogEntry]]:
         with self.database.read() as connection:
@@ -58,7 +67,7 @@ class Reviews:
             changes = {
                 "verdict": request.verdict,
                 "doubt": None,
-                "reviewed_at": now(),
+                "reviewed_at": started(connection),
                 "reviewed_by": actor,
                 "note": request.note,
                 "new_defect": request.new_defect,
@@ -102,7 +111,7 @@ class Reviews:
         record_findings(connection, seq, after)
         entry = {
             "inspection": seq,
-            "at": now(),
+            "at": started(connection),
             "actor": actor,
             "action": action,
             "concepts": concepts,
@@ -151,8 +160,6 @@ def _protect_review(part: Part, revision: int | None, actor: str) -> None:
 
 
 def _check_may_pass(inspection: Inspection, request: ReviewRequest) -> None:
-    if reason := inspection.observation.reason:
-        raise ConflictError(f"{reason} No answer can pass it: photograph the part again.")
-    confirmed = confirmed_defects(inspection.judge.concepts, inspection.answers)
-    if defects := [*confirmed, *filter(None, [request.new_defect])]:
-        raise ConflictError(f"A part with a confirmed defect ({', '.join(defects)}) cannot pass.")
+    named = request.new_defect and f"A part with a confirmed defect ({request.new_defect}) cannot pass."
+    if objection := inspection.why_it_cannot_pass or named:
+        raise ConflictError(objection)

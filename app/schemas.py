@@ -6,12 +6,10 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from flawlens.manifest import Manifest, Thresholds
-from flawlens.records import FinalVerdict, Summary
+from flawlens.records import FinalVerdict, ModelState, Summary
 from flawlens.result import Verdict
 
 Role = Literal["line", "inspector", "admin"]
-# Photos from this station are stored, but send no event and count in no trend.
-TRIAL_STATION = "(try)"
 MAX_INTEGER = 2**53
 
 
@@ -108,26 +106,24 @@ class KeyInfo(BaseModel):
     revoked_at: datetime | None
 
 
-class ModelState(BaseModel):
-    name: str
-    version: str
-    thresholds: Thresholds
-    problem: str | None = Field(description="Why the bundle in the models folder was not taken into use.")
-
-
 class VersionInfo(BaseModel):
     version: str
     added_at: datetime
     manifest: Manifest
+    was_served: bool = Field(description="False for a candidate that has never been live.")
 
 
 class ModelChange(BaseModel):
     at: datetime
     actor: str
-    action: Literal["load", "activate", "rollback", "thresholds", "retire"]
+    action: Literal["load", "activate", "rollback", "thresholds", "retire", "propose"]
     version: str
     review_threshold: float
     reject_threshold: float
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds(review=self.review_threshold, reject=self.reject_threshold)
 
 
 class ModelDetail(ModelState):

@@ -10,7 +10,7 @@ from fastapi.staticfiles import StaticFiles
 from app.dependencies import NEEDS_KEY
 from app.errors import handle_errors
 from app.gate import Gate
-from app.routes import exports, health, inspections, keys, models, pages, pictures, sessions, uploads
+from app.routes import exports, health, inspections, keys, models, pages, pictures, sessions, uploads, versions
 from app.services import Services
 from app.settings import Settings
 from flawlens.records import ErrorBody
@@ -43,7 +43,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.state.services = services
     handle_errors(app)
     app.add_middleware(Gate, services=services)
-    for routes in (uploads, inspections, pictures, models, keys, exports):
+    for routes in (uploads, inspections, pictures, models, versions, keys, exports):
         app.include_router(routes.router, dependencies=[NEEDS_KEY])
     for routes in (health, sessions, pages):
         app.include_router(routes.router)

@@ -12,13 +12,13 @@ from app.history import History
 from app.intake import Intake
 from app.keys import Keyring
 from app.metrics import Metrics
+from app.models_folder import ModelsFolder
 from app.outbox import Outbox
 from app.registry import Registry
 from app.retention import Retention
 from app.reviews import Reviews
 from app.settings import Settings
-from app.storage.database import Database
-from app.storage.photos import PhotoStore
+from app.storage.stores import Stores
 from app.trends import Trends
 
 logger = logging.getLogger(__name__)
@@ -29,16 +29,17 @@ RETENTION_SECONDS = 600
 class Services:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.database = database = Database(settings.data, settings.database_timeout_seconds)
-        self.photos = PhotoStore(settings.data)
+        self.stores = stores = Stores.open(settings)
+        self.database = database = stores.database
         self.keyring = Keyring(database)
-        self.registry = Registry(settings, database)
+        self.registry = Registry(settings, stores)
+        self.models_folder = ModelsFolder(settings.models, self.registry)
         self.outbox = Outbox(database, configured_channels(settings))
-        self.intake = Intake(database, self.photos, self.registry, self.outbox, settings.audit_rate)
+        self.intake = Intake(database, stores.photos, self.registry, self.outbox, settings.audit_rate)
         self.reviews = Reviews(database, self.registry, self.outbox)
         self.history = History(database)
         self.trends = Trends(database, self.registry)
-        self.retention = Retention(settings, database, self.photos)
+        self.retention = Retention(settings, database, stores.photos)
         self.metrics = Metrics(self.trends, self.outbox, self.retention)
         self.admission = Admission(settings.max_queue)
         # Everything that decodes a photo runs in one of these pools, which bounds memory. The extra worker
@@ -46,8 +47,7 @@ class Services:
         self.painters = ThreadPoolExecutor(2, "draw")
         self.workers = ThreadPoolExecutor(settings.workers + 1, "inspect")
 
-        self.registry.scan()
-        self.registry.resume_all()
+        self.models_folder.scan()
         if settings.admin_key:
             self.keyring.set_first_key(settings.admin_key.get_secret_value())
 
@@ -57,7 +57,7 @@ class Services:
         chores = [
             threading.Thread(target=_repeat, args=(task, seconds, stopping), daemon=True)
             for task, seconds in (
-                (self.registry.scan, self.settings.model_poll_seconds),
+                (self.models_folder.scan, self.settings.model_poll_seconds),
                 (self.retention.sweep, RETENTION_SECONDS),
             )
         ]

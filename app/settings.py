@@ -26,6 +26,9 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     admin_key: SecretStr | None = None
 
+    database_url: SecretStr | None = None
+    store_url: str | None = Field(None, pattern=r"^s3://[^/]+")
+
     workers: int = Field(default_factory=available_cpus, ge=1)
     threads: int = Field(1, ge=1)
     provider: str = CPU_PROVIDER
@@ -50,6 +53,14 @@ class Settings(BaseSettings):
     def _webhooks_are_signed(self) -> Self:
         if self.webhook_url and not self.webhook_secret:
             raise ValueError("FLAWLENS_WEBHOOK_URL needs FLAWLENS_WEBHOOK_SECRET, which signs each message")
+        return self
+
+    @model_validator(mode="after")
+    def _replicas_share_everything(self) -> Self:
+        if self.database_url and not self.database_url.get_secret_value().startswith(("postgresql", "postgres:")):
+            raise ValueError("FLAWLENS_DATABASE_URL must be a postgresql:// URL; leave it out for SQLite")
+        if bool(self.database_url) != bool(self.store_url):
+            raise ValueError("FLAWLENS_DATABASE_URL and FLAWLENS_STORE_URL go together, or replicas would lack photos")
         return self
 
 

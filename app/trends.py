@@ -6,15 +6,15 @@ from datetime import datetime, timedelta
 
 import numpy as np
 from pydantic import BaseModel, Field
-from sqlalchemy import ColumnElement, Connection, case, func, select
+from sqlalchemy import ColumnElement, Connection, case, func, select, text
 
 from app.history import first_seq_from
 from app.registry import Registry
-from app.schemas import TRIAL_STATION
 from app.storage.database import Database
 from app.storage.tables import findings, inspections, now
 from flawlens.decision import calibrate, decide
 from flawlens.manifest import Thresholds
+from flawlens.records import TRIAL_STATION
 from flawlens.result import Verdict
 
 PERIODS = 24
@@ -147,7 +147,7 @@ class Trends:
 
     def _overruled(self, connection: Connection, model: str, first: int) -> list[Overruled]:
         answered = select(columns.version, columns.logits, columns.answers).where(
-            columns.seq >= first, *_from_line(model), columns.revision > 0
+            columns.seq >= first, *_from_line(model), text("revision > 0")
         )
         answers: Counter[str] = Counter()
         overruled: Counter[str] = Counter()

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -40,6 +40,18 @@ class _FormatHeader(BaseModel):
     format_version: int
 
 
+def _parse(content: bytes, path: Path | str) -> Manifest:
+    try:
+        found = _FormatHeader.model_validate_json(content).format_version
+        if found != FORMAT_VERSION:
+            raise BundleError(
+                f"{path} has format version {found}, and this Flawlens reads {FORMAT_VERSION}: upgrade it"
+            )
+        return Manifest.model_validate_json(content)
+    except ValidationError as error:
+        raise BundleError(f"{path} is damaged: {first_problem(error)}") from error
+
+
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
@@ -55,15 +67,7 @@ class Bundle:
         if os.access(folder, os.X_OK) and not path.is_file():
             raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}")
         content = _read(path)
-        try:
-            found = _FormatHeader.model_validate_json(content).format_version
-            if found != FORMAT_VERSION:
-                raise BundleError(
-                    f"{path} has format version {found}, and this Flawlens reads {FORMAT_VERSION}: upgrade it"
-                )
-            bundle = cls(folder, Manifest.model_validate_json(content), content)
-        except ValidationError as error:
-            raise BundleError(f"{path} is damaged: {first_problem(error)}") from error
+        bundle = cls(folder, _parse(content, path), content)
         for name in {EXTRACTOR, PREDICTOR, *bundle.manifest.checksums}:
             bundle.read(name)
         return bundle
@@ -90,6 +94,13 @@ def write_bundle(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -
     checksums = {name: checksum(content) for name, content in sorted(files.items())}
     manifest_json = manifest.model_copy(update={"checksums": checksums}).model_dump_json(indent=2)
     _publish(folder, {**files, MANIFEST: manifest_json.encode()})
+    return Bundle.open(folder)
+
+
+def assemble_bundle(folder: Path, fetch: Callable[[str], bytes]) -> Bundle:
+    """Write a bundle whose files come from elsewhere, by their names."""
+    content = fetch(MANIFEST)
+    _publish(folder, {**{name: fetch(name) for name in _parse(content, MANIFEST).checksums}, MANIFEST: content})
     return Bundle.open(folder)
 
 

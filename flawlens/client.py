@@ -1,5 +1,6 @@
 """A small typed client for the REST API."""
 
+import io
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +12,10 @@ from urllib.parse import quote
 import httpx2
 from pydantic import TypeAdapter, ValidationError
 
+from flawlens.archive import unzip_bundle, zip_bundle
+from flawlens.bundle import Bundle
 from flawlens.errors import FlawlensError
-from flawlens.records import BatchItem, ErrorBody, FinalVerdict, LogEntry, Page, Record, Summary
+from flawlens.records import BatchItem, ErrorBody, FinalVerdict, LogEntry, ModelState, Page, Record, Summary
 
 RETRIED_STATUSES = (429, 502, 503, 504)
 FIRST_PAUSE_SECONDS = 0.2
@@ -104,9 +107,27 @@ class Client:
         body = {"verdict": verdict, "note": note, "revision": revision}
         return Record.model_validate_json(self._call("POST", _part_path(inspection_id, "/review"), json=body))
 
+    def image(self, inspection_id: str) -> bytes:
+        return self._call("GET", _part_path(inspection_id, "/image"))
+
+    def model(self, name: str) -> ModelState:
+        models = TypeAdapter(list[ModelState]).validate_json(self._call("GET", "/v1/models"))
+        if not (found := [model for model in models if model.name == name]):
+            served = ", ".join(model.name for model in models) or "none"
+            raise ServiceError(f"No model is named '{name}'. Being served: {served}", 404, "not_found")
+        return found[0]
+
+    def download_bundle(self, model: str, version: str, folder: Path) -> Bundle:
+        return unzip_bundle(io.BytesIO(self._call("GET", _model_path(model, f"bundles/{quote(version)}"))), folder)
+
+    def propose_bundle(self, model: str, bundle: Bundle) -> ModelState:
+        """Offer an adapted version. The answer says which version is live now."""
+        request = {"content": zip_bundle(bundle), "headers": {"Content-Type": "application/zip"}}
+        return ModelState.model_validate_json(self._call("POST", _model_path(model, "candidates"), **request))
+
     def _post_photos(self, model: str, route: str, key: str | None, **request: Any) -> bytes:
         headers = {"Idempotency-Key": quote(key or uuid.uuid4().hex)}
-        return self._call("POST", f"/v1/models/{quote(model, safe='')}/{route}", headers=headers, **request)
+        return self._call("POST", _model_path(model, route), headers=headers, **request)
 
     def _call(self, method: str, path: str, **request: Any) -> bytes:
         may_repeat = method == "GET" or "headers" in request
@@ -131,6 +152,10 @@ def _failure(response: httpx2.Response) -> ServiceError:
     except ValidationError:  # a proxy's own page
         return ServiceError(f"The service answered {response.status_code}", response.status_code, "unexpected")
     return ServiceError(problem.message, response.status_code, problem.code)
+
+
+def _model_path(name: str, route: str) -> str:
+    return f"/v1/models/{quote(name, safe='')}/{route}"
 
 
 def _part_path(inspection_id: str, suffix: str = "") -> str:

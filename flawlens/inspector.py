@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from flawlens.bundle import EXTRACTOR, Bundle
-from flawlens.decision import Answers, Judge, merge_answers
+from flawlens.decision import Answers, Judge, confirmed_defects, merge_answers
 from flawlens.errors import FlawlensError
 from flawlens.frame_check import frame_problem, measure_frame
 from flawlens.framing import Framer
@@ -41,6 +41,14 @@ class Inspection:
     def result(self) -> Result:
         return self.judge.judge(self.id, self.observation, self.answers, self.thresholds)
 
+    @property
+    def why_it_cannot_pass(self) -> str | None:
+        if reason := self.observation.reason:
+            return f"{reason} No answer can pass it: photograph the part again."
+        if defects := confirmed_defects(self.judge.concepts, self.answers):
+            return f"A part with a confirmed defect ({', '.join(defects)}) cannot pass."
+        return None
+
     def intervene(self, concepts: Mapping[str, bool | None]) -> Self:
         """A copy with these answers added; None takes one back. Only the label predictor runs again."""
         return replace(self, answers=merge_answers(self.judge.concepts, self.answers, concepts))
@@ -59,15 +67,15 @@ class Inspector:
 
     def __init__(
         self,
-        bundle: str | os.PathLike[str],
+        bundle: str | os.PathLike[str] | Bundle,
         *,
         name: str | None = None,
         threads: int | None = None,
         provider: str = CPU_PROVIDER,
     ) -> None:
-        self.bundle = Bundle.open(Path(bundle))
+        self.bundle = bundle if isinstance(bundle, Bundle) else Bundle.open(Path(bundle))
         self.manifest = self.bundle.manifest
-        self.judge = Judge(self.bundle, name or Path(bundle).resolve().name)
+        self.judge = Judge(self.bundle, name or self.bundle.folder.resolve().name)
         self.normal = [concept.kind == "normal" for concept in self.manifest.concepts]
         mask = self.manifest.input.ignore
         self.framer = Framer(self.manifest.input, self.bundle.read(mask) if mask else None)

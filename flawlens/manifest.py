@@ -118,6 +118,7 @@ class Adaptation(Section):
     admitted: tuple[str, ...]
     checked_good: int
     checked_defects: int
+    compared_at: Thresholds = Field(description="The parent's thresholds in the check.")
     before: Figures
     after: Figures
     finding: Literal["no worse", "worse", "unchecked"]
@@ -141,6 +142,11 @@ class Manifest(Section):
     products: tuple[Product, ...] = Field((), description="Empty for a model of one product.")
     adaptation: Adaptation | None = None
     checksums: dict[BundlePath, str]
+
+    @property
+    def pictures(self) -> list[str]:
+        examples = (file for concept in self.concepts for file in concept.examples)
+        return [*self.references, *examples, *(product.reference for product in self.products if product.reference)]
 
     @model_validator(mode="after")
     def _concepts_are_well_formed(self) -> Self:

@@ -11,6 +11,10 @@ from flawlens.result import Result, Verdict
 FinalVerdict = Literal["pass", "reject"]
 
 
+# Photos from this station are stored, but send no event, count in no trend and teach no model.
+TRIAL_STATION = "(try)"
+
+
 class Review(BaseModel):
     by: str = Field(examples=["day-shift"])
     at: datetime
@@ -71,6 +75,13 @@ class LogEntry(BaseModel):
     revision: int
     note: str | None
     new_defect: str | None
+
+
+class ModelState(BaseModel):
+    name: str
+    version: str
+    thresholds: Thresholds
+    problem: str | None = Field(description="Why the bundle in the models folder was not taken into use.")
 
 
 class Problem(BaseModel):

@@ -25,7 +25,8 @@ export function picturesOf({ record, references, questions }) {
 
 function drawSummary({ record, sentence, audit }) {
   byId("part-name").textContent = record.part ?? `Part ${record.id.slice(0, 8)}`;
-  const details = [record.model.name, record.lot, record.station, localTime(record.created_at)];
+  const product = record.products[0] && !record.reason && `${record.products[0].name} ${percent(record.products[0].probability)}`;
+  const details = [record.model.name, product, record.lot, record.station, localTime(record.created_at)];
   byId("part-details").textContent = byId("part-details").title = details.filter(Boolean).join(" · ");
   byId("verdict").replaceChildren(verdictBadge(record.verdict));
   byId("score").textContent = record.score.toFixed(2);

@@ -26,23 +26,15 @@ for command in (
     experiments.tune,
     admin.export_reviews,
     admin.backup,
+    admin.move,
 ):
     cli.command()(command)
 cli.add_typer(admin.keys, name="keys")
 
-TRAINING_PACKAGES = {
-    "google",
-    "matplotlib",
-    "tenacity",
-    "transformers",
-    "onnx",
-    "optuna",
-    "safetensors",
-    "scipy",
-    "sklearn",
-    "timm",
-    "torch",
-    "torchvision",
+EXTRAS = {
+    "training": ("train", "google matplotlib onnx optuna safetensors scipy sklearn tenacity timm torch transformers"),
+    "plant": ("plant", "obstore psycopg"),
+    "Ray": ("ray", "ray"),
 }
 
 
@@ -52,8 +44,9 @@ def main() -> None:
     except Exception as error:
         from flawlens.errors import FlawlensError
 
-        if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in TRAINING_PACKAGES:
-            sys.exit("Error: this command needs the training extra. In the source folder, run: pip install '.[train]'")
+        for title, (extra, packages) in EXTRAS.items():
+            if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in packages.split():
+                sys.exit(f"Error: this needs the {title} extra. In the source folder, run: pip install '.[{extra}]'")
         if isinstance(error, OSError):
             sys.exit(f"Error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
         if isinstance(error, FlawlensError):

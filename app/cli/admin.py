@@ -1,4 +1,4 @@
-"""Commands that work on a server's data folder. The server may be running."""
+"""Commands that work on a server's storage. The server may be running, except for a move."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -10,22 +10,31 @@ from app.cli import options
 from app.cli.display import print_table
 
 if TYPE_CHECKING:
-    from app.storage.database import Database
+    from collections import Counter
+
+    from app.storage.stores import Stores
 
 keys = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True)
 
 NewFolder = Annotated[Path, Option(help="A new folder.")]
 
 
-def _open(data: Path | None) -> "Database":
-    from app.settings import load_settings
-    from app.storage.database import DATABASE_FILE, Database
+def _check_has_database(folder: Path) -> None:
+    from app.storage.database import DATABASE_FILE
     from flawlens.errors import FlawlensError
 
-    folder = load_settings(data=data).data
     if not (folder / DATABASE_FILE).is_file():
         raise FlawlensError(f"{folder} has no {DATABASE_FILE}; give --data the folder that the server uses")
-    return Database(folder)
+
+
+def _open(data: Path | None) -> "Stores":
+    from app.settings import load_settings
+    from app.storage.stores import Stores
+
+    settings = load_settings(data=data)
+    if not settings.database_url:
+        _check_has_database(settings.data)
+    return Stores.open(settings)
 
 
 @keys.command()
@@ -44,7 +53,7 @@ def create(
         KeyRequest(name=name, role=role)
     except ValidationError as error:
         raise typer.BadParameter("a name has up to 64 letters, digits, spaces and . @ - _") from error
-    print(Keyring(_open(data)).create(name, role).key)
+    print(Keyring(_open(data).database).create(name, role).key)
 
 
 @keys.command("list")
@@ -52,7 +61,9 @@ def list_keys(data: options.ServerData = None) -> None:
     """Names and roles."""
     from app.keys import Keyring
 
-    rows = [(key.name, key.role, "revoked" if key.revoked_at else "active") for key in Keyring(_open(data)).list()]
+    rows = [
+        (key.name, key.role, "revoked" if key.revoked_at else "active") for key in Keyring(_open(data).database).list()
+    ]
     print_table(("Name", "Role", "State"), rows)
 
 
@@ -61,7 +72,7 @@ def revoke(name: str, data: options.ServerData = None) -> None:
     """The key and its browser sessions stop working at once."""
     from app.keys import Keyring
 
-    Keyring(_open(data)).revoke(name)
+    Keyring(_open(data).database).revoke(name)
     print(f"Revoked {name}.")
 
 
@@ -72,15 +83,42 @@ def export_reviews(
 ) -> None:
     """Write the reviewed parts as a folder that 'train' reads."""
     from app.exports import export_training_folder
-    from app.storage.photos import PhotoStore
 
-    database = _open(data)
-    counts = export_training_folder(database, PhotoStore(database.path.parent), model, out)
+    stores = _open(data)
+    counts = export_training_folder(stores.database, stores.photos, model, out)
     print(f"Wrote {counts['good']} good and {counts['defective']} defective photos to {out}.")
 
 
 def backup(out: NewFolder, data: options.ServerData = None) -> None:
     """Copy the database, photos and served bundles as they stood at one moment."""
-    from app.backup import back_up
+    from app.storage.copying import back_up
 
-    print(f"Backed up the database and {back_up(_open(data), out)} photos. To restore, serve with --data {out}")
+    print(f"Backed up {_counted(back_up(_open(data), out))}. To restore, serve with --data {out}")
+
+
+def move(source: Annotated[Path, Argument(help="A stopped server's data folder, or a backup.")]) -> None:
+    """Copy a SQLite installation, whole, to FLAWLENS_DATABASE_URL and FLAWLENS_STORE_URL."""
+    from tempfile import TemporaryDirectory
+
+    from app.settings import load_settings
+    from app.storage import copying
+    from app.storage.stores import Stores
+    from flawlens.errors import FlawlensError
+
+    _check_has_database(source)
+    with TemporaryDirectory() as cache:
+        settings = load_settings(data=cache)
+        if not settings.database_url:
+            raise FlawlensError("Set FLAWLENS_DATABASE_URL and FLAWLENS_STORE_URL to where it should go")
+        print(f"Moved {_counted(copying.move(source, Stores.open(settings)))}. {source} is left as it was.")
+
+
+def _counted(copied: "Counter[str]") -> str:
+    names = {
+        "inspections": "parts",
+        "photos": "photos",
+        "log": "log entries",
+        "versions": "model versions",
+        "keys": "keys",
+    }
+    return ", ".join(f"{copied[table]} {spoken}" for table, spoken in names.items())

@@ -3,9 +3,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from app.dependencies import Admin, App
-from app.schemas import ActivationRequest, Hours, ModelDetail, ModelState, ThresholdRequest
+from app.schemas import ActivationRequest, Hours, ModelDetail, ThresholdRequest
 from app.trends import Overview, Preview
 from flawlens.manifest import Thresholds
+from flawlens.records import ModelState
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
@@ -18,7 +19,7 @@ def list_models(app: App) -> list[ModelState]:
 
 @router.get("/{name}")
 def get_model(name: str, app: App) -> ModelDetail:
-    """Every version that has been served, and the log of changes."""
+    """Every version that has been served or proposed, and the log of changes."""
     return app.registry.detail(name)
 
 
@@ -37,7 +38,7 @@ def overview(name: str, app: App, hours: Hours = 24) -> Overview:
 @router.post("/{name}/reload")
 def reload(name: str, app: App, _: Admin) -> ModelState:
     """Take up the bundle in the models folder now, or say why it is refused."""
-    app.registry.reload(name)
+    app.models_folder.reload(name)
     return app.registry.state(name)
 
 

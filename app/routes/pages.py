@@ -7,9 +7,12 @@ from fastapi import APIRouter, Query, Request, Response
 from app.dependencies import App
 from app.rendering import render
 from app.routes.sessions import SIGNED_IN
-from app.schemas import TRIAL_STATION, Hours, Search
+from app.schemas import Hours, Search
+from flawlens.records import TRIAL_STATION
 
 router = APIRouter(include_in_schema=False)
+
+VERSIONS_SHOWN = 20
 
 
 @router.get("/", dependencies=[SIGNED_IN])
@@ -51,7 +54,9 @@ def overview_page(request: Request, app: App, model: str = "", hours: Hours = 24
 def models_page(request: Request, app: App) -> Response:
     served = app.registry.names()
     unloaded = {name: problem for name, problem in app.registry.problems.items() if name not in served}
-    return render(request, "models.html", models=[app.registry.detail(name) for name in served], unloaded=unloaded)
+    return render(
+        request, "models.html", models=[app.registry.detail(name, VERSIONS_SHOWN) for name in served], unloaded=unloaded
+    )
 
 
 @router.get("/docs")

@@ -6,7 +6,6 @@ from mimetypes import guess_type
 from typing import Any
 
 from fastapi import APIRouter, Response
-from fastapi.responses import FileResponse
 from PIL import Image
 
 from app.dependencies import App, run_in
@@ -36,7 +35,7 @@ async def preview(id: str, app: App) -> Response:
     """The photo as the model read it: upright, 8-bit, and in a format that every browser shows."""
 
     def shrink() -> Image.Image:
-        photo = decode(app.photos.path(_photo_name(app, id)))
+        photo = decode(_photo(app, app.reviews.photo_name(id)))
         photo.thumbnail((LONGEST_PREVIEW_SIDE, LONGEST_PREVIEW_SIDE))
         return photo
 
@@ -44,29 +43,27 @@ async def preview(id: str, app: App) -> Response:
 
 
 @router.get("/inspections/{id}/image", responses=_gives("image/*"))
-def image(id: str, app: App) -> Response:
+async def image(id: str, app: App) -> Response:
     """The uploaded file, byte for byte."""
-    name = _photo_name(app, id)
-    return FileResponse(app.photos.path(name), media_type=guess_type(name)[0] or "image/webp", headers=CACHE)
+    name = await run_in(app.painters, lambda: app.reviews.photo_name(id))
+    content = await run_in(app.painters, lambda: _photo(app, name))
+    return Response(content, media_type=guess_type(name)[0] or "image/webp", headers=CACHE)
 
 
 @router.get("/models/{name}/versions/{version}/{file:path}", responses=_gives("image/jpeg"))
 def example(name: str, version: str, file: str, app: App) -> Response:
     """One of a version's reference photos or concept examples."""
     bundle = app.registry.known_bundle(name, version)
-    examples = (file for concept in bundle.manifest.concepts for file in concept.examples)
-    if file not in (*bundle.manifest.references, *examples):
+    if file not in bundle.manifest.pictures:
         raise NotFoundError("This version has no such example.")
     return Response(bundle.read(file), media_type="image/jpeg", headers=CACHE)
 
 
-def _photo_name(app: Services, inspection_id: str) -> str:
-    name: str | None = app.reviews.part(inspection_id).row["image"]
-    if name is None:
-        raise NotFoundError("Retention has removed this photo.")
-    if not app.photos.path(name).is_file():
-        raise NotFoundError("This photo is missing from the data folder.")
-    return name
+def _photo(app: Services, name: str) -> bytes:
+    try:
+        return app.stores.photos.get(name)
+    except FileNotFoundError:
+        raise NotFoundError("This photo is missing from storage.") from None
 
 
 async def _draw(app: Services, draw: Callable[[], Image.Image], kind: str, **options: int) -> Response:

@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import (
     JSON,
+    BigInteger,
     Boolean,
     Column,
     DateTime,
@@ -44,7 +45,7 @@ def required(name: str, *arguments: Any, **options: Any) -> Column[Any]:
 
 
 def sequence() -> Column[int]:
-    return Column("seq", Integer, primary_key=True)
+    return Column("seq", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
 
 
 metadata = MetaData()
@@ -97,7 +98,7 @@ inspections = Table(
     required("id", String, unique=True),
     required("created_at", UtcTime, index=True),
     required("created_by", String),
-    required("model", String, index=True),
+    required("model", String),
     required("version", String),
     required("review_threshold", Double),
     required("reject_threshold", Double),
@@ -126,12 +127,20 @@ inspections = Table(
     Column("reviewed_by", String),
     Column("note", String),
     Column("new_defect", String),
+    Column("products", JSON(none_as_null=True)),
+    Index("ix_inspections_yield", "model", "seq", "verdict", "station"),
 )
 
 
 def _sparse_index(name: str, *columns: str, where: str, unique: bool = False) -> None:
     """Rows outside `where` cost neither space nor a page write."""
-    Index(name, *(inspections.c[column] for column in columns), unique=unique, sqlite_where=text(where))
+    Index(
+        name,
+        *(inspections.c[column] for column in columns),
+        unique=unique,
+        sqlite_where=text(where),
+        postgresql_where=text(where),
+    )
 
 
 for _column in ("part", "lot", "station", "captured_at", "reviewed_at"):
@@ -141,6 +150,8 @@ _sparse_index(
 )
 _sparse_index("ix_inspections_queue", "audit", "doubt", where="doubt IS NOT NULL")
 _sparse_index("ix_inspections_model_queue", "model", "audit", "doubt", where="doubt IS NOT NULL")
+
+_sparse_index("ix_inspections_touched", "model", "seq", where="revision > 0")
 
 # Apart from `inspections`, so that scans of that table stay short.
 evidence = Table(
@@ -195,7 +206,7 @@ removals = Table(
     required("at", UtcTime),
     required("rule", String),
     required("images", Integer),
-    required("bytes", Integer),
+    required("bytes", BigInteger().with_variant(Integer, "sqlite")),
     required("first_inspection", String),
     required("last_inspection", String),
 )

@@ -96,4 +96,4 @@ def _reading(weights: dict[str, Tensor], grid: tuple[int, int]) -> Reading:
     experts = [expert(f"visual.branches.{index}.") for index in range(len(weights["visual.router.correction"]))]
     reading = Reading(Mixture(experts), head("concepts"), head("baseline"))
     reading.load_state_dict(weights)
-    return reading.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload, no-any-return]
+    return reading.to(memory_format=torch.channels_last).eval()

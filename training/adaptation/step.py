@@ -125,6 +125,7 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
         admitted=tuple(request.new_products),
         checked_good=len(checked) - len(defective),
         checked_defects=len(defective),
+        compared_at=served_at,
         before=before.figures(checked, everything),
         after=after.figures(checked, everything),
         finding=finding,

@@ -17,7 +17,7 @@ from training.familiarity import Familiarity
 from training.loop import Schedule, fast_math, fit, shuffled_batches
 from training.losses import hard_feature_loss, spotting_loss
 from training.marks import add_mark, shifted
-from training.products.poses import lies_at_any_angle, turned
+from training.products.poses import lies_at_any_angle, varied
 from training.progress import Progress
 from training.recipes.teacher import FINE_STRIDE, Features, Reader
 from training.recipes.visual_networks import VisualBranch, error_size, top_mean, visual_score
@@ -25,7 +25,7 @@ from training.recipes.visual_networks import VisualBranch, error_size, top_mean,
 # Counted in tiles of 384x384, so that time and memory stay the same for any number and size of photos.
 TILE_PIXELS = 384 * 384
 MOST_TILES, FEWEST_TILES, MARKED_TILES = 320, 160, 480
-FEW_TILES = 40
+FEW_TILES = 30
 # A longer schedule lets the student rebuild defects too, which hides them.
 STUDENT = Schedule(steps=700, learning_rate=4e-3, weight_decay=0.01)
 SPOTTER = Schedule(steps=400, learning_rate=3e-3, weight_decay=0.05)
@@ -54,12 +54,13 @@ def fit_expert(
     `unseen` tiles only help to tell whether the product may lie at any angle.
     """
     torch.manual_seed(seed)
-    may_turn = len(tiles) < FEW_TILES * budget and lies_at_any_angle([*unseen[:2], *tiles[:6]])
+    is_rare = len(tiles) < FEW_TILES
+    any_angle = is_rare and lies_at_any_angle([*unseen[:2], *tiles[:6]])
 
     def view(index: int) -> Pixels:
         """With few photos, shifted copies keep the student from learning them by heart."""
         tile, random = tiles[index % len(tiles)], np.random.default_rng([seed, index])
-        return tile if index < len(tiles) else shifted(turned(tile, random) if may_turn else tile, random)
+        return tile if index < len(tiles) else shifted(varied(tile, any_angle, random) if is_rare else tile, random)
 
     views = max(len(tiles), round(FEWEST_TILES * budget))
     good = Features.collect(progress(reader.read(view, range(views)), "Reading good photos", views))

@@ -1,5 +1,7 @@
 """The first tables."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -7,10 +9,17 @@ revision = "0001"
 down_revision = None
 
 
+BIG = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _only(condition: str) -> dict[str, Any]:
+    return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
+
+
 def upgrade() -> None:
     op.create_table(
         "inspections",
-        sa.Column("seq", sa.Integer(), nullable=False),
+        sa.Column("seq", BIG, nullable=False),
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("created_at", sa.DateTime(), nullable=False),
         sa.Column("created_by", sa.String(), nullable=False),
@@ -50,7 +59,7 @@ def upgrade() -> None:
         "ix_inspections_captured_at",
         "inspections",
         ["captured_at"],
-        sqlite_where=sa.text("captured_at IS NOT NULL"),
+        **_only("captured_at IS NOT NULL"),
     )
     op.create_index(op.f("ix_inspections_created_at"), "inspections", ["created_at"])
     op.create_index(
@@ -58,27 +67,25 @@ def upgrade() -> None:
         "inspections",
         ["model", "idempotency_key"],
         unique=True,
-        sqlite_where=sa.text("idempotency_key IS NOT NULL"),
+        **_only("idempotency_key IS NOT NULL"),
     )
-    op.create_index("ix_inspections_lot", "inspections", ["lot"], sqlite_where=sa.text("lot IS NOT NULL"))
+    op.create_index("ix_inspections_lot", "inspections", ["lot"], **_only("lot IS NOT NULL"))
     op.create_index(op.f("ix_inspections_model"), "inspections", ["model"])
     op.create_index(
         "ix_inspections_model_queue",
         "inspections",
         ["model", "audit", "doubt"],
-        sqlite_where=sa.text("doubt IS NOT NULL"),
+        **_only("doubt IS NOT NULL"),
     )
-    op.create_index("ix_inspections_part", "inspections", ["part"], sqlite_where=sa.text("part IS NOT NULL"))
-    op.create_index(
-        "ix_inspections_queue", "inspections", ["audit", "doubt"], sqlite_where=sa.text("doubt IS NOT NULL")
-    )
+    op.create_index("ix_inspections_part", "inspections", ["part"], **_only("part IS NOT NULL"))
+    op.create_index("ix_inspections_queue", "inspections", ["audit", "doubt"], **_only("doubt IS NOT NULL"))
     op.create_index(
         "ix_inspections_reviewed_at",
         "inspections",
         ["reviewed_at"],
-        sqlite_where=sa.text("reviewed_at IS NOT NULL"),
+        **_only("reviewed_at IS NOT NULL"),
     )
-    op.create_index("ix_inspections_station", "inspections", ["station"], sqlite_where=sa.text("station IS NOT NULL"))
+    op.create_index("ix_inspections_station", "inspections", ["station"], **_only("station IS NOT NULL"))
     op.create_index(op.f("ix_inspections_verdict"), "inspections", ["verdict"])
     op.create_table(
         "keys",
@@ -92,7 +99,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "model_changes",
-        sa.Column("seq", sa.Integer(), nullable=False),
+        sa.Column("seq", BIG, nullable=False),
         sa.Column("model", sa.String(), nullable=False),
         sa.Column("at", sa.DateTime(), nullable=False),
         sa.Column("actor", sa.String(), nullable=False),
@@ -105,7 +112,7 @@ def upgrade() -> None:
     op.create_index(op.f("ix_model_changes_model"), "model_changes", ["model"])
     op.create_table(
         "outbox",
-        sa.Column("seq", sa.Integer(), nullable=False),
+        sa.Column("seq", BIG, nullable=False),
         sa.Column("channel", sa.String(), nullable=False),
         sa.Column("event_id", sa.String(), nullable=False),
         sa.Column("topic", sa.String(), nullable=False),
@@ -115,11 +122,11 @@ def upgrade() -> None:
     op.create_index(op.f("ix_outbox_channel"), "outbox", ["channel"])
     op.create_table(
         "removals",
-        sa.Column("seq", sa.Integer(), nullable=False),
+        sa.Column("seq", BIG, nullable=False),
         sa.Column("at", sa.DateTime(), nullable=False),
         sa.Column("rule", sa.String(), nullable=False),
         sa.Column("images", sa.Integer(), nullable=False),
-        sa.Column("bytes", sa.Integer(), nullable=False),
+        sa.Column("bytes", BIG, nullable=False),
         sa.Column("first_inspection", sa.String(), nullable=False),
         sa.Column("last_inspection", sa.String(), nullable=False),
         sa.PrimaryKeyConstraint("seq"),
@@ -141,7 +148,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "evidence",
-        sa.Column("inspection", sa.Integer(), nullable=False),
+        sa.Column("inspection", BIG, nullable=False),
         sa.Column("anomaly_map", sa.LargeBinary(), nullable=False),
         sa.Column("concept_maps", sa.LargeBinary(), nullable=False),
         sa.ForeignKeyConstraint(
@@ -153,7 +160,7 @@ def upgrade() -> None:
     op.create_table(
         "findings",
         sa.Column("concept", sa.String(), nullable=False),
-        sa.Column("inspection", sa.Integer(), nullable=False),
+        sa.Column("inspection", BIG, nullable=False),
         sa.ForeignKeyConstraint(
             ["inspection"],
             ["inspections.seq"],
@@ -163,8 +170,8 @@ def upgrade() -> None:
     op.create_index(op.f("ix_findings_inspection"), "findings", ["inspection"])
     op.create_table(
         "log",
-        sa.Column("seq", sa.Integer(), nullable=False),
-        sa.Column("inspection", sa.Integer(), nullable=False),
+        sa.Column("seq", BIG, nullable=False),
+        sa.Column("inspection", BIG, nullable=False),
         sa.Column("at", sa.DateTime(), nullable=False),
         sa.Column("actor", sa.String(), nullable=False),
         sa.Column("action", sa.String(), nullable=False),
@@ -184,9 +191,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("seq"),
     )
     op.create_index(op.f("ix_log_inspection"), "log", ["inspection"])
+    refuse = "BEGIN SELECT RAISE(ABORT, 'this log only grows'); END"
+    if op.get_bind().dialect.name == "postgresql":
+        op.execute(
+            "CREATE FUNCTION only_grows() RETURNS trigger LANGUAGE plpgsql AS "
+            "$$BEGIN RAISE integrity_constraint_violation USING MESSAGE = 'this log only grows'; END$$"
+        )
+        refuse = "EXECUTE FUNCTION only_grows()"
     for table in ("log", "model_changes", "removals"):
         for change in ("UPDATE", "DELETE"):
-            op.execute(
-                f"CREATE TRIGGER {table}_no_{change.lower()} BEFORE {change} ON {table} "
-                "BEGIN SELECT RAISE(ABORT, 'this log only grows'); END"
-            )
+            op.execute(f"CREATE TRIGGER {table}_no_{change.lower()} BEFORE {change} ON {table} {refuse}")
