@@ -1,6 +1,6 @@
 FROM python:3.11-slim AS build
 COPY . /source
-RUN python -m venv /opt/flawlens && /opt/flawlens/bin/pip install --no-cache-dir /source
+RUN python -m venv /opt/flawlens && /opt/flawlens/bin/pip install --no-cache-dir "/source[plant]"
 
 FROM python:3.11-slim AS base
 RUN useradd --uid 10001 --create-home flawlens && install -d -o flawlens /models /data

@@ -1,6 +1,6 @@
 """anomalib's models with its default settings, fitted on good photos and exported for timing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,21 +29,49 @@ def _batches(samples: Sequence[Sample]) -> Iterator[Tensor]:
 def use_quick_coreset() -> None:
     """The same greedy selection as anomalib's, from a matrix product. Its fit time then says nothing of anomalib."""
 
-    def update_distances(self: KCenterGreedy, cluster_center: Tensor) -> None:
-        if self.min_distances is None:
-            self.squares = self.features.square().sum(1)
-        squared = torch.addmv(self.squares, self.features, self.features[cluster_center], alpha=-2)
-        distances = (squared + self.squares[cluster_center]).clamp(min=0).sqrt()[:, None]
-        self.min_distances = distances if self.min_distances is None else self.min_distances.minimum(distances)
+    def select(self: KCenterGreedy) -> list[int]:
+        self.model.fit(self.embedding)
+        points = self.model.transform(self.embedding)
+        squares, chosen = points.square().sum(1), [int(torch.randint(len(points), (1,)))]
+        distances, settled = torch.full_like(squares, torch.inf), 0
+        while len(chosen) <= self.coreset_size:
+            centres, settled = chosen[settled:], len(chosen)
+            for rows in torch.arange(len(points)).split(16384):
+                some = slice(rows[0], rows[-1] + 1)
+                nearest = torch.addmm(squares[centres], points[some], points[centres].T, alpha=-2).amin(1)
+                distances[some] = distances[some].minimum(nearest + squares[some])
+            # Distances only fall, so while the best of the farthest few is still beyond the rest, it is the next pick.
+            far, candidates = distances.topk(min(len(points), 4096))
+            bound, near = float(far[-1]), points[candidates]
+            while len(chosen) <= self.coreset_size and (far.max() > bound or len(chosen) == settled):
+                chosen.append(best := int(candidates[far.argmax()]))
+                far = far.minimum(torch.addmv(squares[candidates], near, points[best], alpha=-2) + squares[best])
+        return chosen[1:]
 
-    KCenterGreedy.update_distances = update_distances
+    KCenterGreedy.select_coreset_idxs = select
 
 
-def fit_peer(name: str, good: Sequence[Sample], stfpm_epochs: int) -> nn.Module:
+_FEATURES: dict[int, dict[str, Tensor]] = {}
+
+
+def _remembering(extract: Callable[[Tensor], dict[str, Tensor]]) -> Callable[[Tensor], dict[str, Tensor]]:
+    """Several fits on overlapping photos then run the backbone on each only once."""
+
+    def remembering(batch: Tensor) -> dict[str, Tensor]:
+        keys = [hash(image.numpy().tobytes()) for image in batch]
+        _FEATURES.update({k: extract(image[None]) for k, image in zip(keys, batch, strict=True) if k not in _FEATURES})
+        return {layer: torch.cat([_FEATURES[key][layer] for key in keys]) for layer in LAYERS[1:]}
+
+    return remembering
+
+
+def fit_peer(name: str, good: Sequence[Sample], stfpm_epochs: int, remember_features: bool = False) -> nn.Module:
     torch.manual_seed(0)
     if name == "STFPM":
         return _fit_stfpm(good, stfpm_epochs)
     model = PatchcoreModel(LAYERS[1:], "wide_resnet50_2") if name == "PatchCore" else PadimModel("resnet18", LAYERS)
+    if remember_features:
+        model.feature_extractor.forward = _remembering(model.feature_extractor.forward)
     model.train()
     with torch.no_grad():
         for batch in _batches(good):

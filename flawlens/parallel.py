@@ -1,7 +1,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from flawlens.runtime import available_cpus
 
@@ -9,6 +9,16 @@ Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 MAX_THREADS = 16
+
+
+class Spread(Protocol):
+    """Does some work on each item, here or on a cluster, and gives the outcomes in order."""
+
+    def __call__(self, work: Callable[[Item], Outcome], items: Iterable[Item], /) -> Iterator[Outcome]: ...
+
+
+def in_turn(work: Callable[[Item], Outcome], items: Iterable[Item]) -> Iterator[Outcome]:
+    return map(work, items)
 
 
 def parallel_map(

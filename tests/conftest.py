@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from app.server import create_app
 from app.settings import Settings
+from benchmarks.plant import backends as run_backends
 from benchmarks.serving import KEY
 from flawlens import Inspector
 from tests.support import bearer, part_file
@@ -80,6 +81,27 @@ def cracked_photo():
 def models(tmp_path, bundle):
     shutil.copytree(bundle, tmp_path / "models" / "flange")
     return tmp_path / "models"
+
+
+@pytest.fixture(scope="session")
+def backends():
+    with run_backends() as running:
+        yield running
+
+
+@pytest.fixture
+def plant(backends, monkeypatch):
+    """Whatever starts after this keeps its data in a new PostgreSQL database and S3 prefix."""
+    environment = backends.new_installation()
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    return environment
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def either_storage(request):
+    if request.param == "postgresql":
+        request.getfixturevalue("plant")
 
 
 @pytest.fixture

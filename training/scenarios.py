@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flawlens.errors import DataError
+from flawlens.parallel import Spread, in_turn
 from training.data.samples import Dataset, Sample
 from training.data.splits import by_kind, shuffled_groups
 from training.evaluation.evaluate import Evaluation, evaluate
@@ -86,22 +87,28 @@ def sweep(
     options: TrainOptions,
     out: Path,
     progress: Progress,
+    spread: Spread = in_turn,
 ) -> Iterator[Run]:
     known = [*SCENARIOS, *WITH_SYNTHESIS]
     if unknown := next((name for name in scenarios if name not in known), None):
         raise DataError(f"There is no scenario '{unknown}'. There are: {', '.join(known)}")
     if lacking := next((d for d in datasets if all(sample.defective for sample in d.test)), None):
         raise DataError(f"{lacking.root} has no good test photos; scenarios need 'train/good' and 'test/good'")
-    cache = VisualCache()
-    for seed in seeds:
-        for dataset in datasets:
-            seeded = options.model_copy(update={"seed": seed})
-            stamp = run_stamp(dataset, seeded)
-            for name in scenarios:
-                result = out / dataset.name / f"{options.recipe}-{name}-seed{seed}-{stamp}.json"
-                if not result.is_file():
-                    _run(dataset, name, seeded, result, cache, progress)
-                yield Run(dataset.name, name, seed, Evaluation.model_validate_json(result.read_bytes()))
+
+    def one_product(job: tuple[Dataset, int]) -> list[Run]:
+        """Its scenarios stay together, since they share the visual branch."""
+        (dataset, seed), cache, runs = job, VisualCache(), []
+        seeded = options.model_copy(update={"seed": seed})
+        stamp = run_stamp(dataset, seeded)
+        for name in scenarios:
+            result = out / dataset.name / f"{options.recipe}-{name}-seed{seed}-{stamp}.json"
+            if not result.is_file():
+                _run(dataset, name, seeded, result, cache, progress)
+            runs.append(Run(dataset.name, name, seed, Evaluation.model_validate_json(result.read_bytes())))
+        return runs
+
+    for runs in spread(one_product, [(dataset, seed) for seed in seeds for dataset in datasets]):
+        yield from runs
 
 
 def _run(

@@ -10,6 +10,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from flawlens.errors import DataError
+from flawlens.parallel import Spread, in_turn
 from training.data.samples import Dataset, Sample
 from training.data.splits import by_kind, hold_out
 from training.evaluation.evaluate import evaluate
@@ -22,6 +23,8 @@ from training.recipes import default, paper
 
 BEST_FILE, STUDY_FILE = "best.json", "study.log"
 VALIDATION_SHARE = 0.3
+# Trials are drawn in rounds, on one machine too, so that a cluster searches exactly as it does.
+ROUND = 4
 
 
 def validation_split(dataset: Dataset, seed: int) -> Dataset:
@@ -38,7 +41,9 @@ def validation_split(dataset: Dataset, seed: int) -> Dataset:
     )
 
 
-def search(dataset: Dataset, options: TrainOptions, trials: int, out: Path, progress: Progress) -> list[FrozenTrial]:
+def search(
+    dataset: Dataset, options: TrainOptions, trials: int, out: Path, progress: Progress, spread: Spread = in_turn
+) -> list[FrozenTrial]:
     """Maximises the mean of image and concept AUROC. Returns the finished trials."""
     split, cache = validation_split(dataset, options.seed), VisualCache()
     recipe = paper if options.recipe == "paper" else default
@@ -48,14 +53,17 @@ def search(dataset: Dataset, options: TrainOptions, trials: int, out: Path, prog
     name = run_stamp(split, options)  # other data or options start a study of their own
     study = optuna.create_study(storage=storage, study_name=name, direction="maximize", load_if_exists=True)
 
-    def objective(trial: optuna.Trial) -> float:
-        settings = {
+    def suggest(trial: optuna.Trial) -> dict[str, object]:
+        settings: dict[str, object] = {
             "learning_rate": trial.suggest_float("learning_rate", 1e-5, 1e-2, log=True),
             "batch_size": trial.suggest_categorical("batch_size", [8, 16, 24, 32]),
             "optimizer": trial.suggest_categorical("optimizer", ["adam", "sgd"]),
         }
         if (options.paradigm or recipe.PARADIGM) == "joint":
             settings["concept_weight"] = trial.suggest_float("concept_weight", 0, 1)
+        return settings
+
+    def objective(settings: dict[str, object]) -> float:
         with tempfile.TemporaryDirectory() as folder:
             bundle = Path(folder, "trial")
             try:
@@ -79,7 +87,9 @@ def search(dataset: Dataset, options: TrainOptions, trials: int, out: Path, prog
             study.enqueue_trial(own | {"concept_weight": options.concept_weight})
         # Seeded by the trial's place, so that a resumed search does not draw its first trials again.
         study.sampler = optuna.samplers.TPESampler(seed=(options.seed + len(finished())) % 2**32)
-        study.optimize(objective, n_trials=1)
+        asked = [study.ask() for _ in range(min(ROUND, trials - len(finished())))]
+        for trial, value in zip(asked, spread(objective, [suggest(trial) for trial in asked]), strict=True):
+            study.tell(trial, value)
     best = options.model_copy(update=study.best_params)
     (out / BEST_FILE).write_text(best.model_dump_json(indent=2, exclude_defaults=True), encoding="utf-8")
     return finished()

@@ -12,6 +12,9 @@ from app.cli.display import print_table, show_progress
 from app.cli.train import train_options
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from flawlens.parallel import Spread
     from training.scenarios import Run
 
 
@@ -50,19 +53,21 @@ def scenarios(
     backbone: options.Backbone = None,
     large: options.Large = False,
     config: options.Config = None,
+    ray: options.Ray = None,
 ) -> None:
     """Train and evaluate with no, one, three or most of the defects, over products and seeds."""
     from training.data.folders import find_datasets, read_dataset
 
     chosen = train_options(config, large, recipe=recipe, paradigm=paradigm, epochs=epochs, backbone=backbone)
-    datasets = [read_dataset(root) for folder in data for root in find_datasets(folder)]
+    datasets = [read_dataset(root.absolute()) for folder in data for root in find_datasets(folder)]
 
     from training.scenarios import SCENARIOS, sweep
 
     names, runs = scenario or list(SCENARIOS)[:4], []
-    for run in sweep(datasets, names, range(seeds), chosen, out, show_progress):
-        print(f"Finished {run.product}, {run.scenario}, seed {run.seed}", flush=True)
-        runs.append(run)
+    with _training_jobs(ray) as spread:
+        for run in sweep(datasets, names, range(seeds), chosen, out.absolute(), show_progress, spread):
+            print(f"Finished {run.product}, {run.scenario}, seed {run.seed}", flush=True)
+            runs.append(run)
     print("\nImage AUROC / concept AUROC, as means over the seeds\n")
     by_product: defaultdict[str, list[Run]] = defaultdict(list)
     for run in runs:
@@ -72,6 +77,15 @@ def scenarios(
         for product, its_runs in {**by_product, "mean": runs}.items()
     ]
     print_table(("Product", *names), rows)
+
+
+def _training_jobs(ray: str | None) -> "AbstractContextManager[Spread]":
+    """Each gets as many cores as this machine has, since sums over another number of threads round otherwise."""
+    from app.cli.cluster import on_ray
+    from flawlens.parallel import in_turn
+    from flawlens.runtime import available_cpus
+
+    return on_ray(ray, available_cpus(), in_turn)
 
 
 def _cell(runs: "list[Run]") -> str:
@@ -90,16 +104,18 @@ def tune(
     epochs: options.Epochs = None,
     backbone: options.Backbone = None,
     config: options.Config = None,
+    ray: options.Ray = None,
 ) -> None:
     """Search the learning settings with Optuna, on validation photos split from the training ones."""
     from training.data.folders import read_dataset
 
     chosen = train_options(config, False, recipe=recipe, seed=seed, paradigm=paradigm, epochs=epochs, backbone=backbone)
-    dataset = read_dataset(data)
+    dataset = read_dataset(data.absolute())
 
     from training.tuning import BEST_FILE, search
 
-    finished = search(dataset, chosen, trials, out, show_progress)
+    with _training_jobs(ray) as spread:
+        finished = search(dataset, chosen, trials, out, show_progress, spread)
     print_table(
         ("Trial", "Validation AUROC", "Settings"),
         [(t.number, f"{t.value:.4f}", ", ".join(f"{k}={v}" for k, v in t.params.items())) for t in finished],

@@ -2,6 +2,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
     Outcomes = Iterator[tuple[str, Result | str]]
 
+FILES_IN_A_RAY_JOB = 32
+
 
 def inspect(
     bundle: options.BundleFolder,
@@ -24,37 +27,34 @@ def inspect(
     as_csv: Annotated[bool, Option("--csv", help="CSV, with a column for each concept.")] = False,
     overlays: Annotated[Path | None, Option(help="Write each photo with its heatmap into this folder.")] = None,
     provider: options.Provider = None,
+    ray: options.Ray = None,
 ) -> None:
     """Inspect photos with a bundle. Exits with 1 if any could not be read."""
-    from flawlens.errors import ImageError
-    from flawlens.images import decode, expand_folders
-    from flawlens.inspector import Inspector
+    from app.cli.cluster import on_ray
+    from flawlens.batch import BatchJob
+    from flawlens.bundle import Bundle
+    from flawlens.images import expand_folders
     from flawlens.parallel import parallel_map
     from flawlens.runtime import CPU_PROVIDER
 
     if as_json and as_csv:
         raise BadParameter("choose one of --json and --csv")
     files = expand_folders(photos)
-    inspector = Inspector(bundle, threads=1 if len(files) > 1 else None, provider=provider or CPU_PROVIDER)
     common = os.path.commonpath([file.absolute().parent for file in files]) if overlays else ""
-    failures = []
+    version, threads = Bundle.open(bundle).version, 1 if len(files) > 1 else None
+    job = BatchJob(bundle.absolute(), version, provider or CPU_PROVIDER, threads, Path.cwd(), overlays, common)
+    each, failures = FILES_IN_A_RAY_JOB if ray else 1, []
 
-    def inspect_file(file: Path) -> "tuple[str, Result | str]":
-        try:
-            photo = decode(file)
-        except ImageError as error:
-            failures.append(file)
-            print(f"Error: {error}", file=sys.stderr)
-            return str(file), str(error)
-        inspection = inspector.inspect_photo(photo)
-        if overlays:  # subfolders and suffixes are kept, so equal names do not overwrite each other
-            target = overlays / f"{os.path.relpath(file, common).replace('..', '_')}.overlay.jpg"
-            target.parent.mkdir(parents=True, exist_ok=True)
-            inspection.overlay(photo).save(target, quality=90)
-        return str(file), inspection.result
+    def noting_failures(done: "Iterator[list[tuple[str, Result | str]]]") -> "Outcomes":
+        for file, result in chain.from_iterable(done):
+            if isinstance(result, str):
+                failures.append(file)
+                print(f"Error: {result}", file=sys.stderr)
+            yield file, result
 
     write = _write_json if as_json else _write_csv if as_csv else _write_table
-    write(inspector, parallel_map(inspect_file, files))
+    with on_ray(ray, 1, parallel_map) as spread:
+        write(job.inspector, noting_failures(spread(job, (files[n : n + each] for n in range(0, len(files), each)))))
     if failures:
         raise Exit(1)
 

@@ -23,3 +23,6 @@ Host = Annotated[str | None, Option(help="Use 0.0.0.0 to accept other machines. 
 Port = Annotated[int | None, Option(help="[default: 8000]")]
 Provider = Annotated[str | None, Option(help="ONNX Runtime's execution provider. [default: CPUExecutionProvider]")]
 TextModel = Annotated[str | None, Option(help="A folder that holds SigLIP, for a machine without a network.")]
+Ray = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, whose machines see the same paths.")
+]

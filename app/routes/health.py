@@ -25,11 +25,12 @@ async def healthz() -> Health:
 
 @router.get("/readyz")
 def readyz(app: App) -> Health:
-    """A model is loaded, the disk has room, and the database is not locked."""
+    """A model is loaded, the disk or the bucket takes photos, and the database is not locked."""
     if not app.registry.names():
         raise UnavailableError("No model is loaded.")
     if app.retention.free_bytes() < FULL_DISK_BYTES:
         raise UnavailableError("The disk is full.")
+    app.stores.check_bucket()
     with app.database.write():
         return Health()
 

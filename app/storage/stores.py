@@ -66,6 +66,7 @@ class Stores:
     database: Database
     photos: PhotoStore
     bundles: BundleStore
+    bucket: Bucket | None = None
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
@@ -73,7 +74,11 @@ class Stores:
         patience, url = settings.database_timeout_seconds, settings.database_url
         database = Postgres(url.get_secret_value(), patience) if url else Sqlite(settings.data, patience)
         bucket = Bucket(settings.store_url, patience) if settings.store_url else None
-        return cls(database, PhotoStore(bucket or Folder(settings.data)), BundleStore(settings.data, bucket))
+        return cls(database, PhotoStore(bucket or Folder(settings.data)), BundleStore(settings.data, bucket), bucket)
+
+    def check_bucket(self) -> None:
+        if self.bucket:
+            self.bucket.put("ready", b"")
 
     @classmethod
     def local(cls, data: Path) -> Self:

@@ -25,6 +25,7 @@ def answer(api, part, revision=None, headers=None, **concepts):
     return api.post(f"{part}/interventions", json={"concepts": concepts, "revision": revision}, headers=headers)
 
 
+@pytest.mark.usefixtures("either_storage")
 def test_an_override_changes_the_verdict_and_survives_a_restart(start, good_photo):
     api = start()
     part = post(api, good_photo)
@@ -69,6 +70,7 @@ def test_the_database_itself_refuses_to_rewrite_the_log(api, good_photo, tmp_pat
             database.execute(statement)
 
 
+@pytest.mark.usefixtures("either_storage")
 def test_simultaneous_answers_are_all_kept(api, cracked_photo):
     part = post(api, cracked_photo)
     with ThreadPoolExecutor(5) as pool:
@@ -89,6 +91,7 @@ def test_changing_another_persons_work_needs_the_current_revision(api, cracked_p
     assert api.post(f"{part}/reopen", json={}, headers=other).status_code == 409
 
 
+@pytest.mark.usefixtures("either_storage")
 def test_a_review_closes_the_part_and_can_be_reopened(api, cracked_photo):
     part = post(api, cracked_photo)
     closed = api.post(f"{part}/review", json={"verdict": "pass", "note": "only a hair"}).json()
@@ -139,6 +142,7 @@ def test_a_batch_keeps_its_order_and_a_bad_photo_fails_alone(api, good_photo, cr
     assert api.post("/v1/models/flange/batches", **request).json() == items
 
 
+@pytest.mark.usefixtures("either_storage")
 def test_search_and_paging(api, good_photo, cracked_photo):
     for n in range(6):
         photo = cracked_photo if n % 3 == 0 else good_photo
@@ -161,6 +165,7 @@ def test_search_and_paging(api, good_photo, cracked_photo):
     assert found(since="2999-01-01T00:00Z") == ""
 
 
+@pytest.mark.usefixtures("either_storage")
 def test_the_queue_puts_doubt_first_and_mixes_in_audits(start, good_photo, cracked_photo):
     api = start(audit_rate=1)
     for n in range(11):
@@ -171,6 +176,7 @@ def test_the_queue_puts_doubt_first_and_mixes_in_audits(start, good_photo, crack
     assert (names[0], names[9], len(names)) == ("doubtful", "audit", 13)
 
 
+@pytest.mark.usefixtures("either_storage")
 def test_csv_keeps_users_text_as_text(api, cracked_photo):
     part = post(api, cracked_photo, part="=1+1", lot="a;=2")
     api.post(f"{part}/review", json={"verdict": "reject", "note": '@SUM(A1)\n"größe"'})
@@ -181,6 +187,7 @@ def test_csv_keeps_users_text_as_text(api, cracked_photo):
         assert '"a;=2"' in text
 
 
+@pytest.mark.usefixtures("either_storage")
 def test_reviews_export_as_a_training_folder_without_the_models_guesses(api, good_photo, cracked_photo, tmp_path):
     answered, unnamed, novel = (
         post(api, photo) for photo in (cracked_photo, part_file(3, "rust"), part_file(4, "chip"))
@@ -204,6 +211,7 @@ def test_reviews_export_as_a_training_folder_without_the_models_guesses(api, goo
     }
 
 
+@pytest.mark.usefixtures("either_storage")
 def test_the_overview_counts_yield_defects_drift_and_overrules(api, good_photo, cracked_photo):
     parts = [post(api, cracked_photo, station="A") for _ in range(20)]
     post(api, good_photo, station="B")

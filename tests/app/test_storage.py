@@ -1,19 +1,20 @@
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from app.storage.database import Database
+from app.storage.database import Sqlite
 from app.storage.tables import metadata
 from flawlens import FlawlensError
 from tests.support import POST, eventually, flawlens
 
 
 def test_the_migrations_make_the_schema_with_durable_settings(tmp_path):
-    with Database(tmp_path).read() as connection:
+    with Sqlite(tmp_path).read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
         pragmas = [
             connection.exec_driver_sql(f"PRAGMA {p}").scalar() for p in ("journal_mode", "synchronous", "foreign_keys")
@@ -22,16 +23,16 @@ def test_the_migrations_make_the_schema_with_durable_settings(tmp_path):
 
 
 def test_a_newer_or_damaged_database_is_refused(tmp_path):
-    database = Database(tmp_path)
+    database = Sqlite(tmp_path)
     with database.write() as connection:
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     database.close()
     with pytest.raises(FlawlensError, match="newer"):
-        Database(tmp_path)
+        Sqlite(tmp_path)
     (tmp_path / "other").mkdir()
     (tmp_path / "other/flawlens.db").write_text("not a database" * 100)
     with pytest.raises(FlawlensError, match="cannot be opened"):
-        Database(tmp_path / "other")
+        Sqlite(tmp_path / "other")
 
 
 def test_a_locked_database_gives_an_error_and_the_service_recovers(start, good_photo, tmp_path):
@@ -48,6 +49,7 @@ def test_a_locked_database_gives_an_error_and_the_service_recovers(start, good_p
     assert len(api.get("/v1/inspections").json()["items"]) == len(list(tmp_path.glob("data/images/**/*.jpg"))) == 1
 
 
+@pytest.mark.usefixtures("either_storage")
 @pytest.mark.parametrize("rule", [{"retention_days": 1e-9}, {"retention_gb": 1e-9}])
 def test_retention_removes_only_photos_of_unreviewed_passes(start, good_photo, cracked_photo, tmp_path, rule):
     api = start(audit_rate=1)
@@ -61,13 +63,21 @@ def test_retention_removes_only_photos_of_unreviewed_passes(start, good_photo, c
     api.app.state.services.retention.sweep()
     assert api.get(f"/v1/inspections/{plain}").json()["has_image"]
 
+    name = api.app.state.services.reviews.photo_name(plain)
     api = start(**rule)
-    eventually(lambda: len(list(tmp_path.glob("data/images/**/*.jpg"))) == 3)
+    stores = api.app.state.services.stores
+
+    def is_gone():
+        with suppress(FileNotFoundError):
+            return not stores.photos.get(name)
+        return True
+
+    eventually(is_gone)
     statuses = [api.get(f"/v1/inspections/{part}/image").status_code for part in (plain, reviewed, rejected, audit)]
     assert statuses == [404, 200, 200, 200]
     assert api.get(f"/v1/inspections/{plain}").json()["verdict"] == "pass"
-    removals = sqlite3.connect(tmp_path / "data/flawlens.db").execute("SELECT images, first_inspection FROM removals")
-    assert removals.fetchall() == [(1, plain)]
+    with stores.database.read() as connection:
+        assert connection.exec_driver_sql("SELECT images, first_inspection FROM removals").all() == [(1, plain)]
 
 
 def test_low_disk_space_is_announced(api, monkeypatch):
