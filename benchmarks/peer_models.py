@@ -34,7 +34,7 @@ def use_quick_coreset() -> None:
         points = self.model.transform(self.embedding)
         squares, chosen = points.square().sum(1), [int(torch.randint(len(points), (1,)))]
         distances, settled = torch.full_like(squares, torch.inf), 0
-        while len(chosen) <= self.coreset_size:
+        while len(chosen) < self.coreset_size:
             centres, settled = chosen[settled:], len(chosen)
             for rows in torch.arange(len(points)).split(16384):
                 some = slice(rows[0], rows[-1] + 1)
@@ -43,10 +43,10 @@ def use_quick_coreset() -> None:
             # Distances only fall, so while the best of the farthest few is still beyond the rest, it is the next pick.
             far, candidates = distances.topk(min(len(points), 4096))
             bound, near = float(far[-1]), points[candidates]
-            while len(chosen) <= self.coreset_size and (far.max() > bound or len(chosen) == settled):
+            while len(chosen) < self.coreset_size and (far.max() > bound or len(chosen) == settled):
                 chosen.append(best := int(candidates[far.argmax()]))
                 far = far.minimum(torch.addmv(squares[candidates], near, points[best], alpha=-2) + squares[best])
-        return chosen[1:]
+        return chosen
 
     KCenterGreedy.select_coreset_idxs = select
 

@@ -55,4 +55,4 @@ def compare(
             unchecked.append(of)
     if unchecked or not any(part.is_defective for part in parts):
         return "unchecked", f"There are no reference defects{next(iter(unchecked), '')} to check it on."
-    return "no worse", "It holds as many reference defects as its parent, and ranks them as well."
+    return "no worse", "It tells reference defects from good parts as well as its parent does."

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,7 @@ from training.recipes.expert import frame_scores
 from training.recipes.mixture import normalise
 from training.reference import Part, choose, pack, unpack
 
+ADRIFT = 3  # times the stated hold rate
 FEWEST_KNOWN_GOOD, MOST_CHECKED = 3, 600
 
 
@@ -116,7 +117,14 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
     before = Judged(predict_scores(predictor, old_logits), old_logits[:, -1], served_at)
     after, everything = Judged(scores, logits[:, -1], thresholds), range(len(checked))
     names = [product.name for product in admitted.products] or [""]
-    finding, because = compare(checked, before, after, changed, names, options.hold_rate)
+    rival = before
+    if (
+        served_at == parent.manifest.thresholds
+        and np.mean(before.scores[good] > served_at.review) > ADRIFT * calibration.hold_rate
+    ):
+        # A parent that holds most good parts holds every defect too. It has to match the stated rates first.
+        rival = replace(before, thresholds=choose_thresholds(before.scores[good], groups, options)[0])
+    finding, because = compare(checked, rival, after, changed, names, options.hold_rate)
     adaptation = Adaptation(
         parent=parent.bundle.version,
         unlabelled_parts=sum(not part.about.kind for part in new.learn),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -28,6 +29,7 @@ MOST_TILES, FEWEST_TILES, MARKED_TILES = 320, 160, 480
 FEW_TILES = 30
 # A longer schedule lets the student rebuild defects too, which hides them.
 STUDENT = Schedule(steps=700, learning_rate=4e-3, weight_decay=0.01)
+RARE_STUDENT = replace(STUDENT, steps=250)
 SPOTTER = Schedule(steps=400, learning_rate=3e-3, weight_decay=0.05)
 STUDENT_BATCH, SPOTTER_BATCH = 4, 8
 SPOTTER_SHARE = 0.4
@@ -54,7 +56,7 @@ def fit_expert(
     `unseen` tiles only help to tell whether the product may lie at any angle.
     """
     torch.manual_seed(seed)
-    is_rare = len(tiles) < FEW_TILES
+    is_rare = len(tiles) < FEW_TILES * budget
     any_angle = is_rare and lies_at_any_angle([*unseen[:2], *tiles[:6]])
 
     def view(index: int) -> Pixels:
@@ -67,7 +69,9 @@ def fit_expert(
     branch = VisualBranch(good.fine.shape[1], good.coarse.shape[1], (good.fine.shape[2], good.fine.shape[3]))
     branch.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     branch.familiarity = Familiarity(Familiarity.look(good.coarse)).to(device)
-    _fit_student(branch, good, max(2, round(STUDENT_BATCH * budget)), device, progress)
+    _fit_student(
+        branch, good, RARE_STUDENT if is_rare else STUDENT, max(2, round(STUDENT_BATCH * budget)), device, progress
+    )
 
     masks: dict[int, Tensor] = {}
 
@@ -115,7 +119,9 @@ def _apply(step: Callable[[Tensor, Tensor], Tensor], features: Features, device:
         return torch.cat([step(*chunk) for chunk in features.chunks(device)])
 
 
-def _fit_student(branch: VisualBranch, good: Features, batch: int, device: torch.device, progress: Progress) -> None:
+def _fit_student(
+    branch: VisualBranch, good: Features, schedule: Schedule, batch: int, device: torch.device, progress: Progress
+) -> None:
     branch.whiten_fine.fit(good.fine[::2].to(device))
     branch.whiten_coarse.fit(good.coarse.to(device))
     targets = _apply(lambda fine, _: branch.whiten_fine(fine), good, device)
@@ -126,7 +132,7 @@ def _fit_student(branch: VisualBranch, good: Features, batch: int, device: torch
             return hard_feature_loss(branch.student(inputs[indices]) - targets[indices])
 
     batches = shuffled_batches(len(good), batch)
-    fit(branch.student, batches, loss, STUDENT, stage="Training the student", progress=progress)
+    fit(branch.student, batches, loss, schedule, stage="Training the student", progress=progress)
     half = Features(good.fine[::2], good.coarse[::2])
     branch.whiten_residual.fit(
         _apply(lambda fine, coarse: branch.student(coarse) - branch.whiten_fine(fine), half, device)

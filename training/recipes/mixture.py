@@ -16,6 +16,7 @@ SHARPNESS = 40.0
 CUT_OFF = 0.1
 # A product's own spread counts fully only once it has many more held-out photos than this.
 SPREAD_PRIOR_PHOTOS = 8
+SPREAD_GROWTH = 0.2  # the low end of what products show, since a hold costs less than an escape
 NORMAL_95 = 1.645
 
 
@@ -70,7 +71,9 @@ def normalise(expert: VisualBranch, unseen_scores: Floats, photos: int) -> None:
     training ones, whose own are at 0 and 1 on the branch's first scale.
     """
     centre, high = np.percentile(unseen_scores, [50, 95])
-    expected = float(expert.first_spread) + 0.25 * max(0, centre - float(expert.first_centre))
+    expected = float(expert.first_spread) * (1 + 1 / photos) + SPREAD_GROWTH * max(
+        0, centre - float(expert.first_centre)
+    )
     trust = (photos - 1) / (photos - 1 + SPREAD_PRIOR_PHOTOS)
-    spread = trust * (high - centre) / NORMAL_95 + (1 - trust) * expected * (1 + 1 / photos)
+    spread = trust * (high - centre) / NORMAL_95 + (1 - trust) * expected
     expert.rescale(float(centre), float(spread))

@@ -152,8 +152,8 @@ PAINTERS = {
     "scratch": Painter(_scratch, "A thin bright line, or a scuffed patch", "scratch|scuff|scrape|abrasion"),
     "crack": Painter(_crack, "A thin dark line, often jagged", "crack|fissure|fracture", on_edge=0.4),
     "stain": Painter(_stain, "A patch of another colour", "stain|spot|rust|colou?r|discolou?r|oil|ink|smudge"),
-    "hole": Painter(_hole, "A small dark pit or hole", r"\w*hole|pit|pore|porosity|void"),
-    "chip": Painter(_chip, "Material broken away from an edge", "chip|break|broken|nick", on_edge=1),
+    "hole": Painter(_hole, "A small dark pit or hole", "(blow|pin)?hole|pit(s|ted|ting)?$|pore|porosity|void"),
+    "chip": Painter(_chip, "Material broken away from an edge", "chip|break|broken|nick(s|ed)?$", on_edge=1),
     "foreign_matter": Painter(_foreign_matter, "Something that lies on the part", "foreign|contamin|dirt|debris|hair"),
 }
 
