@@ -16,7 +16,7 @@ from app.storage.stores import PhotoStore
 from app.storage.tables import inspections, log
 from flawlens.durable import new_folder
 from flawlens.errors import FlawlensError
-from flawlens.manifest import OTHER
+from flawlens.manifest import RESERVED_NAMES
 from flawlens.records import LogEntry, Summary
 from flawlens.spreadsheet import csv_line, fold, write_csv, write_labels
 
@@ -60,7 +60,7 @@ def _cell(value: object) -> object:
 
 def export_training_folder(database: Database, photos: PhotoStore, model: str, out: Path) -> Counter[str]:
     """Returns how many photos went into each folder. Only what people said becomes a label."""
-    wanted = select(columns.id, columns.image, columns.verdict, columns.answers, columns.new_defect, columns.part)
+    wanted = select(*columns["id", "image", "verdict", "original_verdict", "answers", "new_defect", "part"])
     closed = (columns.reviewed_at.is_not(None), columns.image.is_not(None), columns.reason.is_(None))
     with database.read() as connection:
         parts = connection.execute(wanted.where(columns.model == model, *closed).order_by(columns.seq)).all()
@@ -69,6 +69,7 @@ def export_training_folder(database: Database, photos: PhotoStore, model: str, o
 
     labels: dict[str, dict[str, bool]] = {}
     groups: dict[str, str] = {}
+    held: list[list[str]] = []
     spellings: dict[str, str] = {}  # inspectors type new defects freely: "Bent pin" is "bent_pin"
     with new_folder(out) as staging:
         for part in parts:
@@ -79,9 +80,11 @@ def export_training_folder(database: Database, photos: PhotoStore, model: str, o
             labels[image] = {
                 spellings.setdefault(fold(name), name): answer
                 for name, answer in answers.items()
-                if fold(name) not in (OTHER, "image", "")
+                if fold(name) not in RESERVED_NAMES
             }
             groups[image] = part.part or part.id
+            held += [[image]] * (part.verdict == "pass" != part.original_verdict)
         write_labels(staging / "concepts.csv", sorted(spellings.values()), labels)
         write_csv(staging / "groups.csv", [["image", "group"], *map(list, groups.items())])
+        write_csv(staging / "held.csv", [["image"], *held])
     return Counter(image.partition("/")[0] for image in labels)

@@ -45,7 +45,9 @@ class History:
         with self.database.read() as connection:
             held, audits = (
                 connection.execute(
-                    _SUMMARY.where(*waiting, columns.audit == audit).order_by(columns.doubt.desc()).limit(limit)
+                    _SUMMARY.where(*waiting, columns.audit == audit)
+                    .order_by(columns.doubt.desc(), columns.seq.desc())
+                    .limit(limit)
                 )
                 .mappings()
                 .all()

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 from datetime import timedelta
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, true, update
 
 from app.refusals import ConflictError, NotFoundError
 from app.schemas import KeyInfo, NewKey, Role
@@ -46,6 +46,10 @@ class Keyring:
         """A new value replaces the old one. A revoked value stays revoked."""
         with self._database.write() as connection:
             if not connection.scalar(select(keys.c.name).where(keys.c.digest == digest(secret))):
+                # Kept as revoked, so that it cannot come back from the settings of a replica that lags.
+                stays_revoked = true() if self._database.is_shared else keys.c.revoked_at.is_not(None)
+                ended = {"name": f"{FIRST_KEY_NAME} (until {now():%Y-%m-%d %H:%M:%S.%f})", "revoked_at": now()}
+                connection.execute(update(keys).where(keys.c.name == FIRST_KEY_NAME, stays_revoked).values(ended))
                 connection.execute(delete(keys).where(keys.c.name == FIRST_KEY_NAME))
                 _add(connection, FIRST_KEY_NAME, "admin", secret)
 

@@ -26,18 +26,18 @@ class ModelsFolder:
             if stamp and stamp != self._stamps.get(folder.name):
                 with suppress(ConflictError):  # another replica was first; the next scan looks again
                     try:
-                        self.reload(folder.name)
+                        self.reload(folder.name, asked=False)
                     except BundleError as error:
                         logger.error("bundle refused", extra={"model": folder.name, "cause": str(error)})
                     self._stamps[folder.name] = stamp
         self._registry.sync(retry=True)
 
-    def reload(self, name: str) -> None:
+    def reload(self, name: str, asked: bool = True) -> None:
         folder = next((path for path in self._folder.glob("[!.]*/") if path.name == name), None)
         if folder is None:
             raise NotFoundError(f"The models folder has no '{name}'.")
         try:
-            self._registry.take_up(name, Bundle.open(folder), FOLDER_ACTOR, in_folder=True)
+            self._registry.take_up(name, Bundle.open(folder), FOLDER_ACTOR, in_folder=True, asked=asked)
             self._registry.folder_problems.pop(name, None)
         except BundleError as error:
             self._registry.folder_problems[name] = str(error)

@@ -73,7 +73,7 @@ class Registry:
         shown = [v for place, v in enumerate(log.added) if newest is None or place < newest or v == state.version]
         known = [
             VersionInfo(
-                version=v, added_at=log.added[v], manifest=self.bundle(v).manifest, was_served=log.was_served(v)
+                version=v, added_at=log.added[v], manifest=self._bundles.manifest(v), was_served=log.was_served(v)
             )
             for v in shown
         ]
@@ -102,24 +102,29 @@ class Registry:
                     self._live.pop(name, None)
             self._synced = newest
 
-    def take_up(self, name: str, bundle: Bundle, actor: str, in_folder: bool) -> None:
+    def take_up(self, name: str, bundle: Bundle, actor: str, in_folder: bool, asked: bool = True) -> None:
         """An adapted version of a live model is only proposed, unless it was checked and allowed to go live."""
+        self._bundles.keep(bundle, upload=bundle.version not in self.log(name).added)
         with self._changing:
             log, made = self.log(name), bundle.manifest.adaptation
-            is_known = bundle.version in log.added
-            self._bundles.keep(bundle, upload=not is_known)
-            # Replicas' folders may differ, so there an old version in one of them is no news.
-            is_news = not is_known or (
-                in_folder and not self._database.is_shared and log.last_in_folder != bundle.version
-            )
-            if log.live and not is_news:  # so a rollback stays in force
+            is_known, has_changed = bundle.version in log.added, in_folder and log.last_in_folder != bundle.version
+            # Replicas' folders may lag, so there a known version is news only when an admin asks for a reload.
+            may_lag = is_known and self._database.is_shared and not asked
+            if may_lag or (log.live and is_known and not has_changed):  # so a rollback stays in force
                 self.sync(retry=True)
             elif log.live and made and not log.was_served(bundle.version):
                 self._change(log, actor, "propose", bundle.version, in_folder=in_folder)
-                if made.may_go_live and (made.parent, made.compared_at) == (log.live.version, log.live.thresholds):
-                    self._change(self.log(name), actor, "activate", bundle.version)
+                if made.may_go_live and self._is_left_to_adapt(log := self.log(name), made.parent):
+                    self._change(log, actor, "activate", bundle.version)
             else:
                 self._change(log, actor, "load", bundle.version, in_folder=in_folder)
+
+    def _is_left_to_adapt(self, log: ModelLog, parent: str) -> bool:
+        """Not after an admin has rolled back or set thresholds, which a new version would undo."""
+        live = log.live
+        if live is None or live.action == "rollback" or live.version != parent:
+            return False
+        return live.thresholds == self._bundles.manifest(parent).thresholds
 
     def activate(self, name: str, version: str, actor: str) -> None:
         with self._changing:

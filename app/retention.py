@@ -58,7 +58,7 @@ class Retention:
 
     def disk_warning(self) -> str | None:
         total, _, free = shutil.disk_usage(self.settings.data)
-        if free >= max(LOW_DISK_SHARE * total, min(LOW_DISK_BYTES, total / 2)):
+        if self.settings.store_url or free >= max(LOW_DISK_SHARE * total, min(LOW_DISK_BYTES, total / 2)):
             return None
         return f"Only {free / GIGABYTE:.1f} GB of disk space is left. Inspections fail when it runs out."
 
@@ -74,7 +74,7 @@ class Retention:
             return 0
         still_removable = (columns.seq.in_(chosen), *REMOVABLE)
         with self.database.write() as connection:
-            found = select(columns.id, columns.image, columns.image_bytes).where(*still_removable)
+            found = select(columns.seq, columns.id, columns.image, columns.image_bytes).where(*still_removable)
             rows = connection.execute(found.order_by(columns.seq)).all()
             if not rows:
                 return 0
@@ -83,7 +83,13 @@ class Retention:
             entry = {"rule": rule, "images": len(rows), "bytes": freed, **span}
             connection.execute(update(inspections).where(*still_removable).values(image=None))
             connection.execute(insert(removals), {"at": now(), **entry})
-        for row in rows:
-            self.photos.remove(row.image)
+        for done, row in enumerate(rows):
+            try:
+                self.photos.remove(row.image)
+            except OSError:  # their names are put back, so that the next sweep finds them
+                with self.database.write() as connection:
+                    for left in rows[done:]:
+                        connection.execute(update(inspections).where(columns.seq == left.seq).values(image=left.image))
+                raise
         logger.info("photos removed", extra=entry)
         return freed

@@ -1,6 +1,7 @@
 """What people do to a part: answer concepts, close it, reopen it. Each change is logged with it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, delete, insert, select, update
@@ -42,8 +43,7 @@ class Reviews:
             return part, _entries(connection, part)
 
     def intervene(self, inspection_id: str, request: InterventionRequest, actor: str) -> Record:
-        with self.database.write() as connection:
-            part = self._load(connection, inspection_id, request.revision)
+        with self._changing(inspection_id, request.revision) as (connection, part):
             answered = part.inspection.intervene(request.concepts)
             if part.row["reviewed_at"]:
                 raise ConflictError(f"{part.row['reviewed_by']} has closed this part. Reopen it first.")
@@ -59,8 +59,7 @@ class Reviews:
         return record
 
     def close(self, inspection_id: str, request: ReviewRequest, actor: str) -> Record:
-        with self.database.write() as connection:
-            part = self._load(connection, inspection_id, request.revision)
+        with self._changing(inspection_id, request.revision) as (connection, part):
             _protect_review(part, request.revision, actor)
             if request.verdict == "pass":
                 _check_may_pass(part.inspection, request)
@@ -77,8 +76,7 @@ class Reviews:
         return record
 
     def reopen(self, inspection_id: str, revision: int | None, actor: str) -> Record:
-        with self.database.write() as connection:
-            part = self._load(connection, inspection_id, revision)
+        with self._changing(inspection_id, revision) as (connection, part):
             if not part.row["reviewed_at"]:
                 raise ConflictError("This part is not closed.")
             _protect_review(part, revision, actor)
@@ -87,11 +85,15 @@ class Reviews:
         self.outbox.wake()
         return record
 
-    def _load(self, connection: Connection, inspection_id: str, revision: int | None) -> Part:
-        part = load_part(connection, self.registry, inspection_id)
-        if revision not in (None, part.row["revision"]):
-            raise ConflictError(f"Someone changed this part first. It is now at revision {part.row['revision']}.")
-        return part
+    @contextmanager
+    def _changing(self, inspection_id: str, revision: int | None) -> Iterator[tuple[Connection, Part]]:
+        if self.database.is_shared:  # its version may have to be fetched, and every line waits for the write lock
+            self.part(inspection_id)
+        with self.database.write() as connection:
+            part = load_part(connection, self.registry, inspection_id)
+            if revision not in (None, part.row["revision"]):
+                raise ConflictError(f"Someone changed this part first. It is now at revision {part.row['revision']}.")
+            yield connection, part
 
     def _commit(
         self,

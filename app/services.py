@@ -18,8 +18,10 @@ from app.registry import Registry
 from app.retention import Retention
 from app.reviews import Reviews
 from app.settings import Settings
+from app.storage.database import DATABASE_FILE
 from app.storage.stores import Stores
 from app.trends import Trends
+from flawlens.errors import FlawlensError
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,8 @@ class Services:
         self.stores = stores = Stores.open(settings)
         self.database = database = stores.database
         self.keyring = Keyring(database)
+        if database.is_shared and (settings.data / DATABASE_FILE).is_file() and not self.keyring.list():
+            raise FlawlensError(f"{settings.data} holds an installation; first run: flawlens move {settings.data}")
         self.registry = Registry(settings, stores)
         self.models_folder = ModelsFolder(settings.models, self.registry)
         self.outbox = Outbox(database, configured_channels(settings))

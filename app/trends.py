@@ -72,7 +72,7 @@ class Trends:
     registry: Registry
 
     def overview(self, model: str, hours: int) -> Overview:
-        self.registry.live(model)
+        drift = self.drift(model)
         step = timedelta(hours=hours) / PERIODS
         end = now()
         starts = [end - step * (PERIODS - index) for index in range(PERIODS)]
@@ -92,7 +92,7 @@ class Trends:
             return Overview(
                 periods=periods,
                 defects=[(concept, parts) for concept, parts in defects],
-                drift=self.drift(model),
+                drift=drift,
                 overruled=self._overruled(connection, model, edges[0]),
             )
 

@@ -33,7 +33,7 @@ from benchmarks.serving import KEY, Server, free_port, run_server, serve_command
 from flawlens.bundle import Bundle
 from flawlens.client import Client, ServiceError
 
-NGINX_SITE = Path(__file__).parents[1] / "deploy/nginx.conf"
+DEPLOY = Path(__file__).parents[1] / "deploy"
 BUCKET = "flawlens"
 
 
@@ -94,15 +94,18 @@ def backends() -> Iterator[Backends]:
             "AWS_ALLOW_HTTP": "true",
         }
         (folder / "s3").mkdir()
-        weed = ["weed", "server", "-s3", "-dir=s3", "-ip=127.0.0.1", "-s3.port.iceberg=0", "-master.raftHashicorp"]
-        weed += ["-master.volumeSizeLimitMB=512", "-volume.max=100", *(f"-{k}={v}" for k, v in ports.items())]
-        running.enter_context(_process(weed, folder / "log", stop=9, cwd=folder, env=os.environ | aws))
+        _wait_for(lambda: psycopg.connect(f"postgresql://flawlens@127.0.0.1:{port}/postgres").close(), "PostgreSQL")
+        weed = ["sh", DEPLOY / "seaweedfs.sh", "-dir=s3", "-master.raftHashicorp", "-master.volumeSizeLimitMB=512"]
+        weed += ["-volume.max=100", *(f"-{name}={number}" for name, number in ports.items())]
+        master = f"127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}"
+        where = {"MASTER": master, "WEED_POSTGRES2_HOSTNAME": "127.0.0.1", "WEED_POSTGRES2_PORT": str(port)}
+        running.enter_context(_process(weed, folder / "log", stop=9, cwd=folder, env=os.environ | aws | where))
+        _wait_for((folder / "syncing").stat, "SeaweedFS")
         store = S3Store(
             BUCKET,
             config={k.lower(): v for k, v in aws.items() if "HTTP" not in k},
             client_options={"allow_http": True},
         )
-        _wait_for(lambda: psycopg.connect(f"postgresql://flawlens@127.0.0.1:{port}/postgres").close(), "PostgreSQL")
         _wait_for(lambda: store.put("ready", b"ready"), "SeaweedFS")  # the first write makes the bucket
         yield Backends(f"postgresql://flawlens@127.0.0.1:{port}", aws)
 
@@ -111,7 +114,7 @@ def backends() -> Iterator[Backends]:
 def nginx(folder: Path, replicas: list[Server]) -> Iterator[str]:
     """With the configuration that ships, but for its addresses."""
     port, servers = free_port(), "".join(f"server 127.0.0.1:{replica.port};" for replica in replicas)
-    site = re.sub(r"server replica[^;]*;", servers, NGINX_SITE.read_text()).replace(
+    site = re.sub(r"resolver [^;]*;\s*server replica[^;]*;", servers, (DEPLOY / "nginx.conf").read_text()).replace(
         "listen 8000", f"listen 127.0.0.1:{port}"
     )
     scratch = "access_log off;" + "".join(

@@ -22,9 +22,22 @@ services:
   s3:
     image: chrislusf/seaweedfs:4.18
     # Only the S3 port, which checks keys, is open to the other containers.
-    command: ["server", "-s3", "-dir=/data", "-ip=127.0.0.1", "-s3.ip.bind=0.0.0.0", "-volume.max=0"]
-    environment: *bucket-keys
+    entrypoint: ["sh", "/seaweedfs.sh", "-dir=/data", "-s3.ip.bind=0.0.0.0", "-volume.max=0"]
+    working_dir: /data
+    environment:
+      <<: *bucket-keys
+      WEED_POSTGRES2_HOSTNAME: postgres
+      WEED_POSTGRES2_PORT: "5432"
+      WEED_POSTGRES2_PASSWORD: ${STORAGE_PASSWORD:?}
+    depends_on:
+      postgres:
+        condition: service_healthy
+    healthcheck:
+      test: ["CMD", "test", "-e", "/data/syncing"]
+      interval: 3s
+      retries: 40
     volumes:
+      - ./seaweedfs.sh:/seaweedfs.sh:ro
       - objects:/data
     restart: unless-stopped
 
@@ -38,11 +51,14 @@ services:
       postgres:
         condition: service_healthy
       s3:
-        condition: service_started
+        condition: service_healthy
+    env_file: flawlens.env
     environment:
       <<: *bucket-keys
       FLAWLENS_ADMIN_KEY: ${FLAWLENS_ADMIN_KEY:?set FLAWLENS_ADMIN_KEY to a long random key}
-      FLAWLENS_DATABASE_URL: postgresql://flawlens:${STORAGE_PASSWORD:?}@postgres/flawlens
+      FLAWLENS_DATABASE_URL: postgresql://flawlens@postgres/flawlens
+      PGPASSWORD: ${STORAGE_PASSWORD:?}
+      FORWARDED_ALLOW_IPS: "*"  # only nginx can reach the replicas
       FLAWLENS_STORE_URL: s3://flawlens
       AWS_ENDPOINT_URL: http://s3:8333
       AWS_ALLOW_HTTP: "true"

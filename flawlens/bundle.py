@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from flawlens.durable import staging_folder, sync_folder, write_synced
 from flawlens.errors import BundleError, first_problem
-from flawlens.manifest import FORMAT_VERSION, Manifest
+from flawlens.manifest import ADAPTED_FORMAT_VERSION, FORMAT_VERSION, Manifest
 
 MANIFEST = "manifest.json"
 EXTRACTOR = "extractor.onnx"
@@ -40,12 +40,12 @@ class _FormatHeader(BaseModel):
     format_version: int
 
 
-def _parse(content: bytes, path: Path | str) -> Manifest:
+def parse_manifest(content: bytes, path: Path | str) -> Manifest:
     try:
         found = _FormatHeader.model_validate_json(content).format_version
-        if found != FORMAT_VERSION:
+        if found not in (FORMAT_VERSION, ADAPTED_FORMAT_VERSION):
             raise BundleError(
-                f"{path} has format version {found}, and this Flawlens reads {FORMAT_VERSION}: upgrade it"
+                f"{path} has format version {found}, and this Flawlens reads up to {ADAPTED_FORMAT_VERSION}: upgrade it"
             )
         return Manifest.model_validate_json(content)
     except ValidationError as error:
@@ -67,7 +67,7 @@ class Bundle:
         if os.access(folder, os.X_OK) and not path.is_file():
             raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}")
         content = _read(path)
-        bundle = cls(folder, _parse(content, path), content)
+        bundle = cls(folder, parse_manifest(content, path), content)
         for name in {EXTRACTOR, PREDICTOR, *bundle.manifest.checksums}:
             bundle.read(name)
         return bundle
@@ -100,7 +100,7 @@ def write_bundle(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -
 def assemble_bundle(folder: Path, fetch: Callable[[str], bytes]) -> Bundle:
     """Write a bundle whose files come from elsewhere, by their names."""
     content = fetch(MANIFEST)
-    _publish(folder, {**{name: fetch(name) for name in _parse(content, MANIFEST).checksums}, MANIFEST: content})
+    _publish(folder, {**{name: fetch(name) for name in parse_manifest(content, MANIFEST).checksums}, MANIFEST: content})
     return Bundle.open(folder)
 
 

@@ -33,16 +33,16 @@ def is_hidden(path: Path) -> bool:
 
 def find_images(folder: Path) -> list[Path]:
     """Every image below a folder, in a fixed order. Hidden files and folders are left out."""
-    return sorted(_walk(folder))
+    return sorted(path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES)
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def visible_files(folder: Path) -> Iterator[Path]:
     for entry in folder.iterdir():
         if is_hidden(entry):
             continue
         if entry.is_dir():
-            yield from _walk(entry)
-        elif entry.suffix.lower() in SUFFIXES:
+            yield from visible_files(entry)
+        else:
             yield entry
 
 
@@ -122,6 +122,14 @@ def _load_deep_colour(image: ImageFile, file: BinaryIO) -> Image.Image:
     picture = _from_deep(high.astype(np.uint16) << 8 | np.asarray(swapped.convert("RGB")))
     picture.info["exif"] = image.getexif().tobytes()
     return picture
+
+
+def encode_bare(picture: Image.Image, longest_side: int, kind: str, **options: int) -> bytes:
+    """Pixels only, with no metadata, for a picture that leaves this machine."""
+    bare, buffer = Image.fromarray(np.asarray(picture)), io.BytesIO()
+    bare.thumbnail((longest_side, longest_side))
+    bare.save(buffer, kind, **options)
+    return buffer.getvalue()
 
 
 def file_suffix(content: bytes) -> str:

@@ -4,8 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt, model_validator
 
-FORMAT_VERSION = 1
+# An adapted bundle has the second, since a server that knows only the first would put it live unchecked.
+FORMAT_VERSION, ADAPTED_FORMAT_VERSION = 1, 2
 OTHER = "other"
+RESERVED_NAMES = ("", OTHER, "image")  # the last is the key column of concepts.csv
 OTHER_DESCRIPTION = "Something else looks wrong"
 
 # No part may start with a dot, so a manifest cannot point outside its folder.
@@ -118,11 +120,11 @@ class Adaptation(Section):
     admitted: tuple[str, ...]
     checked_good: int
     checked_defects: int
-    compared_at: Thresholds = Field(description="The parent's thresholds in the check.")
     before: Figures
     after: Figures
     finding: Literal["no worse", "worse", "unchecked"]
     because: str
+    auroc_lost: tuple[float, ...] = Field((), description="By product, over all the steps since it last stood higher.")
     allowed_live: bool = Field(description="Whether the user let it go live by itself, if it is no worse.")
 
     @property

@@ -1,6 +1,6 @@
 """Thresholds, probabilities and frame limits, from what the exported model says of photos."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,6 +75,22 @@ def choose_thresholds(
     )
 
 
+def rates_among(held_out: Sequence[Sample], options: TrainOptions) -> TrainOptions:
+    """Parts that a model held are about the line's worst twentieth, so the line's rates are far higher among them.
+
+    A new model ranks them otherwise, so at most half of them are held.
+    """
+    doubted = sum(sample.doubted for sample in held_out) / len(held_out)
+    factor = min(1 + doubted * (1 / options.hold_rate - 1), max(1, 0.5 / options.hold_rate))
+    return options.model_copy(
+        update={name: factor * getattr(options, name) for name in ("false_reject_rate", "hold_rate")}
+    )
+
+
+def usual_peak(maps: Iterable[NDArray[np.float32]], options: TrainOptions) -> float:
+    return exceedance(np.array([values.max() for values in maps], np.float64), options.hold_rate)[0]
+
+
 def platt(logits: Floats, truth: Floats, weights: Floats) -> tuple[float, float]:
     """Slope and bias. Weak priors keep them sane with a handful of examples, and the slope positive."""
 
@@ -122,9 +138,8 @@ def calibrate_concepts(
             low = np.percentile(own[truth == 0, index], 5) if (truth == 0).any() else np.inf
             high = np.percentile(own[truth == 1, index], 95) if (truth == 1).any() else -np.inf
             low, high = min(low, (-SURE_LOGIT - bias) / slope), max(high, (SURE_LOGIT - bias) / slope)
-        peaks = np.array([one.seen.concept_maps[index].max() for one in held_out], np.float64)
-        usual_peak = exceedance(peaks, options.hold_rate)[0]
-        concepts.append(Concept(**vars(spec), slope=slope, bias=bias, low=low, high=high, usual_peak=usual_peak))
+        peak = usual_peak((one.seen.concept_maps[index] for one in held_out), options)
+        concepts.append(Concept(**vars(spec), slope=slope, bias=bias, low=low, high=high, usual_peak=peak))
     peaks = np.array([one.seen.anomaly_map.max() for one in held_out], np.float64)
     return [*concepts, describe_other(own[~defective, -1], own[defective & ~synthetic, -1], peaks, options)]
 

@@ -1,13 +1,12 @@
 """The small photos that a bundle carries, for inspectors to compare with."""
 
-import io
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
 from flawlens.bundle import EXAMPLES
-from flawlens.images import decode
+from flawlens.images import decode, encode_bare
 from flawlens.manifest import Concept, Geometry
 from training.calibration import Measured
 
@@ -52,7 +51,4 @@ def _close_up(example: Measured, index: int, concept: Concept, geometry: Geometr
 
 
 def _jpeg(picture: Image.Image, side: int) -> bytes:
-    picture.thumbnail((side, side))
-    buffer = io.BytesIO()
-    Image.fromarray(np.asarray(picture)).save(buffer, "JPEG", quality=88)  # pixels only, with no metadata
-    return buffer.getvalue()
+    return encode_bare(picture, side, "JPEG", quality=88)

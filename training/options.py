@@ -51,6 +51,14 @@ class TrainOptions(BaseModel):
             raise ValueError("epochs and pretrain_on belong to the paper recipe")
         return self
 
+    def anchored(self) -> Self:
+        """With absolute paths, for a process that starts in another folder."""
+        paths = {name: getattr(self, name) for name in ("ignore", "pretrain_on", "backbone", "text_model")}
+        found = {
+            name: type(path)(Path(path).absolute()) for name, path in paths.items() if path and Path(path).exists()
+        }
+        return self.model_copy(update=found)
+
 
 def load_options(config: Path | None = None, **given: Any) -> TrainOptions:
     """Options from a JSON file, such as `flawlens tune` writes, under those given on the command line."""

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -84,6 +85,16 @@ class _Survey:
     look: Tensor
 
 
+def spread_of(photo: Image.Image) -> float:
+    return float(np.asarray(photo.resize(THUMBNAIL, Image.Resampling.NEAREST).convert("L")).std())
+
+
+def refuse_blank(spreads: Mapping[Path, float]) -> None:
+    least = min(BLANK_SHARE * float(np.median(list(spreads.values()))), BLANK_LEVELS)
+    if blank := next((path for path, spread in spreads.items() if spread <= least), None):
+        raise DataError(f"{blank} is blank, so it would teach the model to pass blank photos; remove it")
+
+
 def _surveyor(options: TrainOptions) -> Callable[[Sample], _Survey]:
     teacher = (
         Teacher(load_backbone(options.backbone), USUAL_BRIGHTNESS, THUMBNAIL) if options.recipe == "default" else None
@@ -91,11 +102,12 @@ def _surveyor(options: TrainOptions) -> Callable[[Sample], _Survey]:
 
     def survey(sample: Sample) -> _Survey:
         photo, look = decode(sample.path), torch.empty(0)
-        spread = float(np.asarray(photo.resize(THUMBNAIL, Image.Resampling.NEAREST).convert("L")).std())
         if teacher and not sample.defective:
             small = _region(photo, options).resize(THUMBNAIL, Image.Resampling.BILINEAR, reducing_gap=1.0)
             look = Familiarity.look(teacher(torch.tensor(np.asarray(small.convert("RGB"))[None]))[1])[0]
-        return _Survey(sample, photo.size, fingerprint(sample.path), spread, photo.info.get(SENSOR_BITS), look)
+        return _Survey(
+            sample, photo.size, fingerprint(sample.path), spread_of(photo), photo.info.get(SENSOR_BITS), look
+        )
 
     return survey
 
@@ -116,11 +128,7 @@ def prepare_photos(dataset: Dataset, options: TrainOptions, progress: Progress) 
             f"{dataset.root} has too few good photos to train on: {len(good)} different ones, where at least "
             f"{MIN_GOOD_PHOTOS} are needed and 100 or more work best"
         )
-    usual_spread = np.median([survey.spread for survey in good])
-    if blank := next(
-        (survey for survey in good if survey.spread <= min(BLANK_SHARE * usual_spread, BLANK_LEVELS)), None
-    ):
-        raise DataError(f"{blank.sample.path} is blank, so it would teach the model to pass blank photos; remove it")
+    refuse_blank({survey.sample.path: survey.spread for survey in good})
 
     defects, synthetic = (
         _spread_over_kinds(
@@ -140,6 +148,9 @@ def prepare_photos(dataset: Dataset, options: TrainOptions, progress: Progress) 
     fit, held_out = in_turns(p.good for p in products), in_turns(p.held_out for p in products)
     if not held_out:
         raise DataError(f"{dataset.root}: the good photos need at least two groups, so that one can be held out")
+    digests = {survey.sample: survey.digest for survey in surveys}
+    unseen = {digests[sample] for sample in held_out}
+    synthetic = [sample for sample in synthetic if sample.made_from not in unseen]
     targets = concept_targets(dataset.concepts, [*fit, *defects, *synthetic])
     learnable = ((targets == 1).any(axis=0) & (targets == 0).any(axis=0)) & bool(defects or synthetic)
     return Photos(
@@ -156,7 +167,7 @@ def prepare_photos(dataset: Dataset, options: TrainOptions, progress: Progress) 
         good_sizes=sizes,
         fewest_sensor_bits=min((survey.sensor_bits for survey in good if survey.sensor_bits), default=None),
         labelled_by_model=dataset.labelled_by_model,
-        fingerprints={survey.sample: survey.digest for survey in surveys},
+        fingerprints=digests,
     )
 
 
@@ -187,7 +198,12 @@ def _split_good(
 ) -> ProductPhotos:
     trained_groups = {sample.group for sample in (*defects, *good) if sample.defective or sample.synthetic}
     free = [sample for sample in good if sample.group not in trained_groups]
-    fit, held_out = hold_out(free, held_out_count(len(good), options), options.seed)
+    doubted = {sample.group for sample in good if sample.doubted}
+    fair = [sample for sample in free if sample.group not in doubted]
+    pool = fair if len(fair) >= MIN_GOOD_PHOTOS else free
+    fit, held_out = hold_out(pool, held_out_count(min(len(good), 3 * len(pool)), options), options.seed)
+    in_pool = set(pool)
+    fit += [sample for sample in free if sample not in in_pool]
     fit += [sample for sample in good if sample.group in trained_groups]
     random.Random(options.seed).shuffle(fit)  # a recipe that takes the first few gets a fair sample
     if mixed and not held_out:  # a rare product may have been photographed on one part only
@@ -197,8 +213,7 @@ def _split_good(
 
 def _spread_over_kinds(defects: list[Sample], seed: int) -> list[Sample]:
     """At most MAX_DEFECTS, dropping from the commonest types only."""
-    ranked = []
-    for samples in by_kind(defects).values():
+    kinds = list(by_kind(defects).values())
+    for samples in kinds:
         random.Random(seed).shuffle(samples)
-        ranked += list(enumerate(samples))
-    return [sample for _, sample in sorted(ranked, key=lambda entry: entry[0])[:MAX_DEFECTS]]
+    return in_turns(kinds)[:MAX_DEFECTS]

@@ -34,6 +34,7 @@ from training.calibration import (
     frame_limits,
     logits_of,
     measure,
+    rates_among,
     strengthen_answers,
 )
 from training.data.samples import Dataset
@@ -143,9 +144,11 @@ def _calibrate_and_write(
     real = [one for one in measured if not one.sample.synthetic]
     good, defects = ([one for one in real if one.sample.defective == side] for side in (False, True))
 
-    groups = [sample.group for sample in photos.held_out]
-    thresholds, calibration = choose_thresholds(predict_scores(predictor, logits_of(held_out)), groups, options)
-    concepts = calibrate_concepts(photos, held_out, trained_on, trained.unseen_logits, options)
+    groups, rates = [sample.group for sample in photos.held_out], rates_among(photos.held_out, options)
+    if rates != options:
+        checks["held_out_were_doubted"] = 1
+    thresholds, calibration = choose_thresholds(predict_scores(predictor, logits_of(held_out)), groups, rates)
+    concepts = calibrate_concepts(photos, held_out, trained_on, trained.unseen_logits, rates)
     if options.recipe == "default":
         concepts = strengthen_answers(concepts, predictor, thresholds.reject)
     if len(unseen := _unseen_logits(defects, trained)):
@@ -161,7 +164,8 @@ def _calibrate_and_write(
     files |= {EXTRACTOR: graph, PREDICTOR: predictor_graph, WEIGHTS: _weights(trained)}
     files[FINGERPRINTS] = "\n".join(sorted(photos.fingerprints.values())).encode()
     if options.recipe == "default":
-        files[REFERENCE] = pack(choose(_known_parts(photos, measured), geometry, len(photos.products)))
+        carried = choose(_known_parts(photos, measured), geometry, len(photos.products))
+        files[REFERENCE], checks["carried_photos"] = pack(carried), len(carried)
     products = []
     for index, product in enumerate(photos.products if len(photos.products) > 1 else ()):
         name, files[name] = product_photo(index, decode(product.good[0].path))
@@ -214,6 +218,7 @@ def _known_parts(photos: Photos, measured: Sequence[Measured]) -> list[Part]:
                 group=one.sample.group,
                 concepts=dict(one.sample.concepts),
                 rehearsed=one.sample.synthetic or not (one.sample.defective or one.sample in held_out),
+                original=True,
                 product=one.seen.product,
             ),
             partial(photos.frame, one.sample),

@@ -24,7 +24,8 @@ Item = TypeVar("Item")
 INDEX = "index.json"
 # In frames of 384x384. Larger frames are fewer, so that the bundle stays small.
 FRAME_PIXELS = 384 * 384
-CHECK_GOOD, CHECK_GOOD_EACH, REHEARSED_EACH, DEFECTS, FEWEST = 100, 24, 16, 40, 3
+CHECK_GOOD, CHECK_GOOD_EACH, REHEARSED_EACH, DEFECTS = 100, 24, 16, 40
+FEWEST_CHECK_GOOD, FEWEST = 20, 4
 
 
 class About(BaseModel):
@@ -32,7 +33,8 @@ class About(BaseModel):
     kind: str | None  # GOOD, a defect type, or None while nobody has said
     group: str
     concepts: dict[str, bool] = {}
-    rehearsed: bool = False  # a good part that the student has learned from, or a synthetic defect
+    rehearsed: bool = False  # the model has learned from it, so nothing is checked on it
+    original: bool = False  # from the first training, as against a later step
     product: int = 0
     passes: int = 0  # a held part that turned out good came with this many that passed unseen
 
@@ -59,11 +61,11 @@ def in_turns(groups: Iterable[Sequence[Item]]) -> list[Item]:
     return [item for turn in zip_longest(*groups) for item in turn if item is not None]
 
 
-def _spread(parts: Iterable[Part], most: float) -> list[Part]:
+def _spread(parts: Iterable[Part], most: float, fewest: int) -> list[Part]:
     groups: dict[tuple[int, str | None], list[Part]] = {}
     for part in parts:
         groups.setdefault((part.about.product, part.about.kind), []).append(part)
-    return in_turns(groups.values())[: max(round(most), FEWEST * len({product for product, _ in groups}))]
+    return in_turns(groups.values())[: max(round(most), fewest * len({product for product, _ in groups}))]
 
 
 def choose(parts: Sequence[Part], geometry: Geometry, products: int) -> list[Part]:
@@ -79,7 +81,9 @@ def choose(parts: Sequence[Part], geometry: Geometry, products: int) -> list[Par
         part
         for role, most in limits.items()
         for part in _spread(
-            (p for p in parts if p.about.kind and (p.is_good, p.about.rehearsed) == role), most * budget
+            (p for p in parts if p.about.kind and (p.is_good, p.about.rehearsed) == role),
+            most * budget,
+            FEWEST_CHECK_GOOD if role == (True, False) else FEWEST,
         )
     ]
 

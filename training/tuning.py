@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from statistics import mean
 
@@ -14,7 +15,7 @@ from flawlens.parallel import Spread, in_turn
 from training.data.samples import Dataset, Sample
 from training.data.splits import by_kind, hold_out
 from training.evaluation.evaluate import evaluate
-from training.fingerprints import run_stamp
+from training.fingerprints import fingerprint, run_stamp
 from training.loop import DivergedError
 from training.options import TrainOptions
 from training.pipeline import VisualCache, train
@@ -34,18 +35,25 @@ def validation_split(dataset: Dataset, seed: int) -> Dataset:
     groups = {sample.group for sample in held}
     if not any(sample.defective for sample in held):
         raise DataError(f"Tuning needs two or more training photos of a defect type, and {dataset.root} has none")
+    sources = {fingerprint(sample.path) for sample in held}
     return replace(
         dataset,
-        train=tuple(sample for sample in dataset.train if sample.group not in groups),
+        train=tuple(s for s in dataset.train if s.group not in groups and s.made_from not in sources),
         test=tuple(sample for sample in dataset.train if sample.group in groups),
     )
+
+
+@lru_cache(1)
+def _cache_of(_study: str) -> VisualCache:
+    """One in each process that runs trials."""
+    return VisualCache()
 
 
 def search(
     dataset: Dataset, options: TrainOptions, trials: int, out: Path, progress: Progress, spread: Spread = in_turn
 ) -> list[FrozenTrial]:
     """Maximises the mean of image and concept AUROC. Returns the finished trials."""
-    split, cache = validation_split(dataset, options.seed), VisualCache()
+    split = validation_split(dataset, options.seed)
     recipe = paper if options.recipe == "paper" else default
     out.mkdir(parents=True, exist_ok=True)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -67,7 +75,7 @@ def search(
         with tempfile.TemporaryDirectory() as folder:
             bundle = Path(folder, "trial")
             try:
-                train(split, bundle, options.model_copy(update=settings), progress, cache)
+                train(split, bundle, options.model_copy(update=settings), progress, _cache_of(name))
             except DivergedError:
                 return 0.0
             figures = evaluate(bundle, split, progress)[0]

@@ -30,7 +30,6 @@ def adapt(
 ) -> None:
     """Make a new version of a model that has learned from recent parts, and check it against the old one."""
     from flawlens.errors import DataError
-    from flawlens.images import expand_folders
 
     from_folder = bundle and out and (folder or new_product) and not (server or model or every)
     if not from_folder and not (server and model and not bundle):
@@ -39,14 +38,17 @@ def adapt(
         raise DataError("Set FLAWLENS_KEY to an admin's key for the server")
     if every and new_product:
         raise BadParameter("a product is admitted once, so --new-product cannot go with --every")
-    admitted = {path.resolve().name: expand_folders([path]) for path in new_product or ()}
-    if len(admitted) != len(new_product or ()):
-        raise BadParameter("each new product's folder needs a name of its own")
 
     from training.adaptation import step
-    from training.adaptation.intake import read_known, read_stream
+    from training.adaptation.intake import read_known, read_new_product, read_stream
 
     stream, known = read_stream(folder) if folder else [], read_known(reference) if reference else []
+    admitted: dict[str, list[Path]] = {}
+    for path in new_product or ():
+        if path.resolve().name in admitted:
+            raise BadParameter("each new product's folder needs a name of its own")
+        admitted[path.resolve().name], defects = read_new_product(path)
+        known += defects
     request = step.Request(stream, known, admitted, allow_live=go_live, seed=abs(seed or 0))
     if bundle and out:
         adapted = step.adapt(bundle, out, request, show_progress)

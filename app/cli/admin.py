@@ -93,7 +93,7 @@ def backup(out: NewFolder, data: options.ServerData = None) -> None:
     """Copy the database, photos and served bundles as they stood at one moment."""
     from app.storage.copying import back_up
 
-    print(f"Backed up {_counted(back_up(_open(data), out))}. To restore, serve with --data {out}")
+    _report("Backed up", back_up(_open(data), out), f"To restore, serve with --data {out}")
 
 
 def move(source: Annotated[Path, Argument(help="A stopped server's data folder, or a backup.")]) -> None:
@@ -110,10 +110,10 @@ def move(source: Annotated[Path, Argument(help="A stopped server's data folder, 
         settings = load_settings(data=cache)
         if not settings.database_url:
             raise FlawlensError("Set FLAWLENS_DATABASE_URL and FLAWLENS_STORE_URL to where it should go")
-        print(f"Moved {_counted(copying.move(source, Stores.open(settings)))}. {source} is left as it was.")
+        _report("Moved", copying.move(source, Stores.open(settings)), f"Nothing was taken out of {source}.")
 
 
-def _counted(copied: "Counter[str]") -> str:
+def _report(done: str, copied: "Counter[str]", advice: str) -> None:
     names = {
         "inspections": "parts",
         "photos": "photos",
@@ -121,4 +121,6 @@ def _counted(copied: "Counter[str]") -> str:
         "versions": "model versions",
         "keys": "keys",
     }
-    return ", ".join(f"{copied[table]} {spoken}" for table, spoken in names.items())
+    print(done, ", ".join(f"{copied[table]} {spoken}" for table, spoken in names.items()) + f". {advice}")
+    if copied["missing"]:
+        raise SystemExit(f"Error: {copied['missing']} photos were missing from storage. Their records were copied.")

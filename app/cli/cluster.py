@@ -2,9 +2,10 @@
 
 import logging
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from flawlens.errors import FlawlensError
@@ -15,6 +16,7 @@ RETRIES = 5  # for a worker or machine that dies; an error in the job itself is 
 
 @contextmanager
 def on_ray(address: str | None, cpus_each: int, locally: Spread) -> Iterator[Spread]:
+    """Inside the block, standard output may be standard error: take hold of it first."""
     if address is None:
         yield locally
         return
@@ -47,7 +49,8 @@ def on_ray(address: str | None, cpus_each: int, locally: Spread) -> Iterator[Spr
             yield next_outcome()
 
     try:
-        yield spread
+        with redirect_stdout(sys.stderr):  # where Ray says that a worker has died
+            yield spread
     finally:
         ray.shutdown()
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 T = TypeVar("T")
 
@@ -18,13 +18,13 @@ def show_progress(items: Iterable[T], stage: str, total: int) -> Iterator[T]:
     return iter(track(items, f"{stage:<24}", total=total, console=Console(stderr=True), transient=True))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], out: TextIO | None = None) -> None:
     """Plain Markdown, which reads well in a terminal and can be pasted into a document."""
     lines = [[_printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     for line in lines:
-        print(f"| {' | '.join(map(str.ljust, line, widths))} |")
+        print(f"| {' | '.join(map(str.ljust, line, widths))} |", file=out)
 
 
 def _printable(text: str) -> str:

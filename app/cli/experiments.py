@@ -1,5 +1,6 @@
 """Measuring models: evaluate one, sweep the scenarios, or tune."""
 
+import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import mean
@@ -33,6 +34,8 @@ def evaluate(
     (out / "evaluation.json").write_text(evaluation.model_dump_json(indent=1), encoding="utf-8")
     (out / "report.html").write_text(render_report(evaluation, scored), encoding="utf-8")
     print(f"{evaluation.good} good and {evaluation.defective} defective photos.")
+    if evaluation.concepts_labelled_by_model:
+        print(f"Their concepts are model-labelled, by {evaluation.concepts_labelled_by_model}.")
     if evaluation.left_out_as_trained_on:
         print(f"{evaluation.left_out_as_trained_on} more were left out, because the model was made from them.")
     print_table(("Figure", "Value (95% interval)"), [row[:2] for row in headline(evaluation)])
@@ -64,9 +67,12 @@ def scenarios(
     from training.scenarios import SCENARIOS, sweep
 
     names, runs = scenario or list(SCENARIOS)[:4], []
+    printed = sys.stdout
     with _training_jobs(ray) as spread:
-        for run in sweep(datasets, names, range(seeds), chosen, out.absolute(), show_progress, spread):
-            print(f"Finished {run.product}, {run.scenario}, seed {run.seed}", flush=True)
+        for run in sweep(
+            datasets, names, range(seeds), chosen.anchored() if ray else chosen, out.absolute(), show_progress, spread
+        ):
+            print(f"Finished {run.product}, {run.scenario}, seed {run.seed}", file=printed, flush=True)
             runs.append(run)
     print("\nImage AUROC / concept AUROC, as means over the seeds\n")
     by_product: defaultdict[str, list[Run]] = defaultdict(list)
@@ -115,7 +121,7 @@ def tune(
     from training.tuning import BEST_FILE, search
 
     with _training_jobs(ray) as spread:
-        finished = search(dataset, chosen, trials, out, show_progress, spread)
+        finished = search(dataset, chosen.anchored() if ray else chosen, trials, out, show_progress, spread)
     print_table(
         ("Trial", "Validation AUROC", "Settings"),
         [(t.number, f"{t.value:.4f}", ", ".join(f"{k}={v}" for k, v in t.params.items())) for t in finished],

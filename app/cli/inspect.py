@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Argument, BadParameter, Exit, Option
 
@@ -53,23 +53,26 @@ def inspect(
             yield file, result
 
     write = _write_json if as_json else _write_csv if as_csv else _write_table
+    out = sys.stdout
     with on_ray(ray, 1, parallel_map) as spread:
-        write(job.inspector, noting_failures(spread(job, (files[n : n + each] for n in range(0, len(files), each)))))
+        write(
+            job.inspector, noting_failures(spread(job, (files[n : n + each] for n in range(0, len(files), each)))), out
+        )
     if failures:
         raise Exit(1)
 
 
-def _write_json(_inspector: "Inspector", outcomes: "Outcomes") -> None:
+def _write_json(_inspector: "Inspector", outcomes: "Outcomes", out: TextIO) -> None:
     for file, result in outcomes:
         fields = {"error": result} if isinstance(result, str) else result.model_dump(mode="json")
-        print(json.dumps({"file": file, **fields}))
+        print(json.dumps({"file": file, **fields}), file=out)
 
 
-def _write_csv(inspector: "Inspector", outcomes: "Outcomes") -> None:
+def _write_csv(inspector: "Inspector", outcomes: "Outcomes", out: TextIO) -> None:
     from flawlens.spreadsheet import csv_line
 
     names = [concept.name for concept in inspector.manifest.concepts]
-    sys.stdout.write(csv_line(["file", "verdict", "score", "visual_score", "reason", *(f"p({n})" for n in names)]))
+    out.write(csv_line(["file", "verdict", "score", "visual_score", "reason", *(f"p({n})" for n in names)]))
     for file, result in outcomes:
         if isinstance(result, str):
             cells: list[object] = ["error", None, None, result, *[None] * len(names)]
@@ -82,10 +85,10 @@ def _write_csv(inspector: "Inspector", outcomes: "Outcomes") -> None:
                 result.reason,
                 *map(probabilities.get, names),
             ]
-        sys.stdout.write(csv_line([file, *cells]))
+        out.write(csv_line([file, *cells]))
 
 
-def _write_table(inspector: "Inspector", outcomes: "Outcomes") -> None:
+def _write_table(inspector: "Inspector", outcomes: "Outcomes", out: TextIO) -> None:
     defects = {concept.name for concept in inspector.manifest.concepts if concept.kind == "defect"}
 
     def row(file: str, result: "Result | str") -> tuple[str, str, str, str]:
@@ -96,6 +99,6 @@ def _write_table(inspector: "Inspector", outcomes: "Outcomes") -> None:
         return file, result.verdict, f"{result.score:.3f}", result.reason or why
 
     rows = [row(*outcome) for outcome in outcomes]
-    print_table(("File", "Verdict", "Score", "Why"), rows)
+    print_table(("File", "Verdict", "Score", "Why"), rows, out)
     verdicts = [verdict for _, verdict, *_ in rows]
-    print("\n" + ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts))))
+    print("\n" + ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts))), file=out)

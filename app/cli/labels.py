@@ -27,7 +27,9 @@ def synthesize(
     defect: Annotated[
         list[str] | None, Option(help="Make only this defect, and no transplants. May be repeated.")
     ] = None,
-    each: Annotated[int, Option(min=1, max=1000, help="Photos of each defect, from each generator.")] = 30,
+    each: Annotated[
+        int | None, Option(min=1, max=1000, help="Photos of each defect, from each generator. [default: 30]")
+    ] = None,
     product: Product = None,
     model: Annotated[str, Option(help="Gemini's image model.")] = GEMINI_MODEL,
     seed: options.Seed = None,
@@ -42,7 +44,7 @@ def synthesize(
         raise DataError("Set GEMINI_API_KEY to your key for Google's Gemini API")
 
     from training.synthesis.folder import CONTACT_SHEET, write_folder
-    from training.synthesis.making import named_defects, offline_generators
+    from training.synthesis.making import EACH, named_defects, offline_generators
     from training.synthesis.painters import Painted, with_standard_defects
 
     painted = generator == "offline"
@@ -55,7 +57,7 @@ def synthesize(
 
         return [Gemini(defects, product or dataset.name.replace("_", " "), model, os.environ["GEMINI_API_KEY"])]
 
-    made = write_folder(dataset, out, defects, generators, each, chosen.seed, show_progress)
+    made = write_folder(dataset, out, defects, generators, each or EACH, chosen.seed, show_progress)
     print_table(("Defect", "Synthetic photos"), sorted(Counter(sample.kind for sample in made.samples).items()))
     for reason, count in made.discarded.items():
         print(f"Discarded {count}: {reason}.")
@@ -79,22 +81,23 @@ def concepts(
     text_model: options.TextModel = None,
 ) -> None:
     """Find concepts and label every photo, with a vision-language model. A key goes in FLAWLENS_VLM_KEY."""
+    from training.data.labels import LABELLING_CACHE
     from training.labelling.chat import Chat
     from training.labelling.quality import agreement, weak_concepts
-    from training.labelling.workspace import CACHE_FOLDER, Workspace
+    from training.labelling.workspace import Workspace
 
     work = Workspace(data, vocabulary, truth, product)
-    with Chat(endpoint, model, os.environ.get("FLAWLENS_VLM_KEY"), data / CACHE_FOLDER, concurrency) as chat:
+    with Chat(endpoint, model, os.environ.get("FLAWLENS_VLM_KEY"), data / LABELLING_CACHE, concurrency) as chat:
         words, source = work.vocabulary(chat, text_model, show_progress)
         print(f"The vocabulary, from {source}:")
         print_table(("Concept", "Kind", "Description"), [(c.name, c.kind, c.description) for c in words])
         if vocabulary_only:
-            print("\nEdit it, then run this again without --vocabulary-only.")
+            print("", *work.notes, "Edit it, then run this again without --vocabulary-only.", sep="\n")
             return
         labelled = work.annotate(chat, words, show_progress)
 
     print(f"\nWrote {labelled.file}: {len(labelled.answers)} photos, model-labelled by {model}.")
-    for note in labelled.notes:
+    for note in work.notes:
         print(note)
     if weak := weak_concepts(words, work.samples, labelled.labels):
         print("\nConsider taking these out of the vocabulary:")

@@ -30,9 +30,8 @@ def readyz(app: App) -> Health:
         raise UnavailableError("No model is loaded.")
     if app.retention.free_bytes() < FULL_DISK_BYTES:
         raise UnavailableError("The disk is full.")
-    app.stores.check_bucket()
-    with app.database.write():
-        return Health()
+    app.stores.check_writable()
+    return Health()
 
 
 @router.get("/metrics", dependencies=[NEEDS_KEY], response_class=PlainTextResponse)

@@ -26,7 +26,7 @@ def back_up(source: Stores, out: Path) -> Counter[str]:
 
 
 def move(data: Path, target: Stores) -> Counter[str]:
-    """The folder stays as it is."""
+    """Nothing is taken out of the folder."""
     try:
         with closing(sqlite3.connect(data / DATABASE_FILE, timeout=1)) as alone:
             alone.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
@@ -56,11 +56,11 @@ def copy_installation(source: Stores, target: Stores) -> Counter[str]:
                     copied[table.name] += len(some)
         for version in into.scalars(select(versions.c.version).distinct()).all():
             target.bundles.keep(source.bundles.open(version), upload=True)
-        copied["photos"] = _copy_photos(source, target, into)
+        copied += _copy_photos(source, target, into)
     return copied
 
 
-def _copy_photos(source: Stores, target: Stores, into: Connection) -> int:
+def _copy_photos(source: Stores, target: Stores, into: Connection) -> Counter[str]:
     seq, image = inspections.c.seq, inspections.c.image
 
     def copy(name: str) -> bool:
@@ -71,15 +71,14 @@ def _copy_photos(source: Stores, target: Stores, into: Connection) -> int:
         target.photos.put(name, content)
         return True
 
-    copied = last = 0
+    copied, last = Counter[str](), 0
     stored = select(seq, image).where(image.is_not(None)).order_by(seq).limit(ROWS_AT_ONCE)
     while rows := into.execute(stored.where(seq > last)).all():
         for row, was_there in zip(rows, parallel_map(copy, (row.image for row in rows), PHOTOS_AT_ONCE), strict=True):
-            copied += was_there
+            copied["photos"] += was_there
             if not was_there:
                 with source.database.read() as live:
-                    if live.scalar(select(image).where(seq == row.seq)):
-                        raise FlawlensError(f"The photo {row.image} is missing from the installation")
-                into.execute(update(inspections).where(seq == row.seq).values(image=None))  # retention took it since
+                    copied["missing"] += bool(live.scalar(select(image).where(seq == row.seq)))  # or retention took it
+                into.execute(update(inspections).where(seq == row.seq).values(image=None))
         last = rows[-1].seq
     return copied

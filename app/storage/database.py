@@ -5,15 +5,17 @@ import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from datetime import datetime
 from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select, text
-from sqlalchemy.exc import DatabaseError
+from sqlalchemy.exc import ArgumentError, DatabaseError
 
 from app.refusals import UnavailableError
 from app.storage.tables import metadata, now
@@ -64,6 +66,9 @@ class Database(ABC):
     def loading(self) -> AbstractContextManager[Connection]:
         """A write of any length, for rows that bring their own numbers."""
 
+    def _before_upgrade(self, revision: str) -> None:  # noqa: B027
+        """A chance to keep a way back."""
+
     def close(self) -> None:
         self.engine.dispose()
 
@@ -71,6 +76,10 @@ class Database(ABC):
         config = Config()
         config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         try:
+            with self.read() as connection:
+                revision = MigrationContext.configure(connection).get_current_revision()
+            if revision and ScriptDirectory.from_config(config).get_revision(revision).nextrev:
+                self._before_upgrade(revision)
             with self.write() as connection:
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")
@@ -110,6 +119,13 @@ class Sqlite(Database):
     def loading(self) -> AbstractContextManager[Connection]:
         return self.write()
 
+    def _before_upgrade(self, revision: str) -> None:
+        with (
+            closing(sqlite3.connect(self.name)) as live,
+            closing(sqlite3.connect(f"{self.name}.schema-{revision}")) as copy,
+        ):
+            live.backup(copy)
+
 
 def _configure(connection: sqlite3.Connection, _record: object) -> None:
     """These reset on each connection. WAL with less than FULL can lose commits in a power cut."""
@@ -128,7 +144,12 @@ class Postgres(Database):
     is_shared = True
 
     def __init__(self, url: str, timeout_seconds: float = 5) -> None:
-        address = make_url(url).set(drivername="postgresql+psycopg")
+        try:
+            address = make_url(url).set(drivername="postgresql+psycopg")
+        except (ArgumentError, ValueError):
+            address = None
+        if address is None or "@" in f"{address.host}{address.database}":  # the library's message shows the password
+            raise FlawlensError("FLAWLENS_DATABASE_URL cannot be read. In a password, write @ as %40 and / as %2F")
         limits = {"lock_timeout": timeout_seconds, "idle_in_transaction_session_timeout": ABANDONED_SECONDS}
         options = [f"-c {name}={round(1000 * seconds)}" for name, seconds in limits.items()]
         engine = create_engine(

@@ -68,7 +68,9 @@ def test_a_replica_with_an_old_folder_does_not_take_the_others_back(plant, start
     Bundle.open(good_only_bundle).copy_to(models / "flange")
     start()
     Bundle.open(bundle).copy_to(models / "flange")
-    assert start().get(MODEL).json()["version"] == Bundle.open(good_only_bundle).version
+    api = start()
+    assert api.get(MODEL).json()["version"] == Bundle.open(good_only_bundle).version
+    assert api.post(f"{MODEL}/reload").json()["version"] == Bundle.open(bundle).version
 
 
 def test_failing_storage_is_never_acknowledged_and_the_service_recovers(plant, start, good_photo, monkeypatch):
@@ -107,6 +109,7 @@ def test_an_installation_moves_across_whole_and_backs_up_again(
     with monkeypatch.context() as patch:
         for name, value in backends.new_installation().items():
             patch.setenv(name, value)
+        assert "first run: flawlens move" in flawlens("serve", "--port", 0, cwd=tmp_path).stderr
         assert "Stop the server" in flawlens("move", "data", cwd=tmp_path).stderr
         start(data=tmp_path / "unused", database_url=None, store_url=None)
         assert "3 parts, 3 photos, 1 log entries" in flawlens("move", "data", cwd=tmp_path).stdout
@@ -132,3 +135,13 @@ def test_half_a_plant_is_refused_and_no_message_shows_the_password():
     with pytest.raises(FlawlensError, match="cannot be opened") as refusal:
         Postgres(f"postgresql://u:hidden@127.0.0.1:{free_port()}/x")
     assert "hidden" not in str(refusal.value)
+    for password in ("a@hidden", "a@b:hidden"):
+        with pytest.raises(FlawlensError, match=r"^FLAWLENS_DATABASE_URL cannot be read"):
+            Postgres(f"postgresql://u:{password}@127.0.0.1/x")
+
+
+def test_a_replaced_admin_key_does_not_come_back_with_a_replica_that_lags(plant, start):
+    start()
+    start(admin_key="the new key")
+    api = start()
+    assert [api.get("/v1/models", headers=bearer(key)).status_code for key in (KEY, "the new key")] == [401, 200]

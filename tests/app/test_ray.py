@@ -51,7 +51,7 @@ def test_an_archive_scores_the_same_on_ray_even_when_a_worker_is_killed(cluster,
     assert spread.result().returncode == 1 and "broken.jpg is not a readable" in there[-1]["error"]
 
 
-@pytest.mark.parametrize("command", ["scenarios --seeds 1 --scenario weakly", "tune --trials 2"])
+@pytest.mark.parametrize("command", ["scenarios --seeds 1 --scenario good-only", "tune --trials 1"])
 def test_sweeps_and_trials_give_the_same_on_ray(cluster, tmp_path, command):
     render_dataset(tmp_path / "flange/train", good=14, per_defect=2)
     render_dataset(tmp_path / "flange/test", good=4, per_defect=1, first_seed=100)

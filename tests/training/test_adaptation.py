@@ -16,10 +16,10 @@ from flawlens.bundle import Bundle, write_bundle
 from flawlens.client import Client
 from flawlens.manifest import Thresholds
 from tests.support import bearer, encode, flawlens, woven
-from training.adaptation.check import Judged, compare
-from training.adaptation.intake import Incoming, read_stream
+from training.adaptation.check import Comparison, Judged
+from training.adaptation.intake import Incoming, read_new_product, read_stream
 from training.adaptation.online import NAIVE
-from training.adaptation.step import Request, adapt
+from training.adaptation.step import Request, adapt, as_on_the_line
 from training.demo.render import render_part
 from training.reference import About, Part, unpack
 
@@ -97,6 +97,8 @@ def test_answers_teach_the_concept_heads(bundle, tmp_path):
 
     assert crack_and_rust(adapted, "scratch")[0] > crack_and_rust(bundle, "scratch")[0] + 1
     assert crack_and_rust(adapted, "rust")[1] > 0
+    with pytest.raises(FlawlensError, match="nothing to learn"):
+        adapt(adapted.folder, tmp_path / "again", Request(stream))
 
 
 def test_a_line_recovers_from_new_lighting_through_the_rest_api(models, tmp_path):
@@ -126,7 +128,6 @@ def candidate(bundle, folder, **changes):
     counts = ("unlabelled_parts", "confirmed_good", "confirmed_defective", "checked_good", "checked_defects")
     made = dict.fromkeys(counts, 12) | {"parent": parent.version, "admitted": [], "before": figures, "after": figures}
     made |= {
-        "compared_at": parent.manifest.thresholds,
         "finding": "no worse",
         "because": "<b>So</b>.",
         "allowed_live": True,
@@ -143,7 +144,6 @@ def candidate(bundle, folder, **changes):
         ({"allowed_live": False}, False, True),
         ({"finding": "unchecked"}, False, True),
         ({"parent": "another"}, False, True),
-        ({"compared_at": {"review": 0.1, "reject": 0.2}}, False, True),
         ({"finding": "worse"}, False, False),
     ],
 )
@@ -161,6 +161,33 @@ def test_a_candidate_goes_live_only_if_no_worse_and_allowed(
     assert api.post(f"{MODEL}/activate", json={"version": new.version}).is_success == by_an_admin
     assert api.post(f"{MODEL}/rollback").is_success == by_an_admin
     assert start().get(MODEL).json()["version"] == Bundle.open(bundle).version
+
+
+@pytest.mark.parametrize("decision", ["thresholds", "rollback"])
+def test_a_candidate_never_overrides_an_admins_decision(api, bundle, tmp_path, decision):
+    if decision == "rollback":
+        api.post(f"{MODEL}/candidates", content=zip_bundle(candidate(bundle, tmp_path / "first", checked_good=1)))
+        api.post(f"{MODEL}/rollback").raise_for_status()
+    else:
+        api.put(f"{MODEL}/thresholds", json={"review": 0.1, "reject": 0.2})
+    proposed = api.post(f"{MODEL}/candidates", content=zip_bundle(candidate(bundle, tmp_path / "new")))
+    assert proposed.json()["version"] == Bundle.open(bundle).version
+
+
+def test_the_cleared_worst_of_a_steady_line_do_not_loosen_the_thresholds():
+    line = np.sort(np.random.default_rng(0).normal(size=(2, 2000)))
+    ordinary, cleared = line[0, 10::20], line[1, -100::3]
+    parts = [Part(About(digest="", kind="good", group="", passes=19 * (n >= 100)), list) for n in range(134)]
+    scores = np.concatenate([ordinary, cleared])
+    assert np.quantile(scores, 0.95) > 2.2
+    assert np.quantile(scores[as_on_the_line(parts, scores)], 0.95) == pytest.approx(1.645, abs=0.15)
+
+
+def test_a_new_products_folder_gives_only_its_good_photos(training_folder):
+    good, defects = read_new_product(training_folder)
+    assert (len(good), len(defects), {path.parent.name for path in good}) == (100, 12, {"good"})
+    with pytest.raises(FlawlensError, match="named for the product"):
+        read_new_product(training_folder / "good")
 
 
 def test_bad_candidates_are_refused(api, bundle, tmp_path):
@@ -182,6 +209,7 @@ def test_losing_one_reference_defect_of_any_product_is_worse(defect_scores, prod
     parts = [Part(About(digest="", kind=kind, group="", product=p), list) for p in (0, 1) for kind in kinds]
     scores = np.array([0.1, 0.2, 0.3, *defect_scores] * 2)
     before = Judged(scores, scores, Thresholds(review=0.5, reject=0.55))
-    assert compare(parts, before, before, {0, 1}, ["a", "b"], 0.05)[0] == "no worse"
+    assert Comparison(parts, before, before, 0.05).find("ab", {0, 1}).word == "no worse"
+    assert Comparison(parts, before, before, 0.05).find("ab", {0, 1}, lost_so_far=(0, 0.006)).word == "worse"
     lower = np.where(np.arange(len(parts)) == product * len(kinds) + 3, 0.4, scores)
-    assert compare(parts, before, replace(before, scores=lower), {0, 1}, ["a", "b"], 0.05)[0] == "worse"
+    assert Comparison(parts, before, replace(before, scores=lower), 0.05).find("ab", {0, 1}).word == "worse"

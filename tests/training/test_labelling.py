@@ -73,10 +73,12 @@ def test_discovery_covers_every_type_groups_and_drops_near_duplicates(data):
     with scripted_server(answer) as server:
         run(data, server.url, "--vocabulary-only")
         assert len(server.requests) == 6 and not (data / "concepts.csv").exists()
+        assert len(read_dataset(data).concepts) == 4
         assert "model-labelled by tiny" in run(data, server.url)
     dataset = read_dataset(data)
     kinds = {concept.name: concept.kind for concept in dataset.concepts}
-    assert kinds == {"discoloration": "defect", "line_a": "defect", "split": "defect", "round_rim": "normal"}
+    defects = ("chip", "crack", "rust", "scratch", "discoloration", "line_a", "split")
+    assert kinds == dict.fromkeys(defects, "defect") | {"round_rim": "normal"}
     assert dataset.labelled_by_model == "tiny" and '"\'=A jagged line"' in (data / "vocabulary.csv").read_text()
     assert {(path, body["temperature"]) for path, _, body in server.requests} == {("/v1/chat/completions", 0)}
     assert not any("rejected" in json.dumps(body["messages"][0]["content"][1]) for _, _, body in server.requests[6:])
@@ -110,7 +112,7 @@ def test_a_persons_labels_are_kept_and_compared_with(data):
     )
     own = (data / "concepts.csv").read_bytes()
     with scripted_server(lambda _path, body: truthful(data, body)) as server:
-        assert re.search(r"split +\| 0.67 +\| 1.00 +\| 0.50", run(data, server.url))
+        assert re.search(r"split +\| 0.88 +\| 1.00 +\| 0.50", run(data, server.url))
         assert (data / "concepts.csv").read_bytes() == own and (data / "concepts.model-labelled.csv").is_file()
         assert read_dataset(data).labelled_by_model is None
 
@@ -120,6 +122,7 @@ def test_a_persons_labels_are_kept_and_compared_with(data):
         (data / "concepts.csv").write_text(corrected)
         assert "is unchanged" in run(data, server.url)
     assert (data / "concepts.csv").read_text() == corrected
+    assert read_dataset(data).labelled_by_model == "tiny, then edited"
 
 
 def test_requests_are_bounded_and_carry_the_key(data, monkeypatch):

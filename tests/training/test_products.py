@@ -41,7 +41,7 @@ def test_each_product_is_found_named_and_judged_by_its_own_scale(mixed):
 
 
 def test_a_product_that_was_never_seen_is_held_whatever_the_answers(mixed):
-    rings = (128 + 100 * np.sin(np.hypot(*np.mgrid[-90:294, -40:344]) / 9)).astype(np.uint8)
+    rings = (128 + 100 * np.sign(np.sin(np.hypot(*np.mgrid[-90:294, -40:344]) / 5))).astype(np.uint8)
     inspection = Inspector(mixed).inspect(rings)
     assert "does not look like" in inspection.result.reason
     assert inspection.intervene({c.name: False for c in mixed.manifest.concepts}).result.verdict == "review"

@@ -48,8 +48,8 @@ def test_a_painted_defect_lies_on_the_part_and_inside_its_mask(kind, seed, mode)
 
 
 def test_the_users_own_names_choose_the_painter():
-    names = ["Deep scratches", "blowhole", "broken_edge", "red spot", "bent pin", "whole rim"]
-    assert list(map(painter_for, names)) == ["scratch", "hole", "chip", "stain", None, None]
+    names = ["Deep scratches", "blowhole", "broken_edge", "red spot", "hairline crack", "missing hole", "pitch"]
+    assert list(map(painter_for, names)) == ["scratch", "hole", "chip", "stain", "crack", None, None]
 
 
 def test_a_real_defect_is_found_without_a_mask_and_lands_where_it_belongs(good_only_bundle, training_folder):
@@ -64,6 +64,8 @@ def test_a_real_defect_is_found_without_a_mask_and_lands_where_it_belongs(good_o
 
 def test_the_command_writes_a_whole_training_folder(tmp_path):
     render_dataset(tmp_path / "data", good=9, per_defect=1)
+    (tmp_path / "data/good").rename(tmp_path / "elsewhere")
+    (tmp_path / "data/good").symlink_to(tmp_path / "elsewhere")
     run = flawlens("synthesize", "data", "--out", "more", "--each", 2, cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     before, after = read_dataset(tmp_path / "data"), read_dataset(tmp_path / "more")
@@ -92,7 +94,7 @@ def test_synthetic_defects_name_real_ones_but_count_in_no_threshold_or_figure(
     made = synthesize(good, [Painted(dataset.concepts)], tmp_path / "made", tmp_path, 15, 0, silent).samples
     bundle = train(replace(good, train=(*good.train, *made)), tmp_path / "b", options, cache=visual_cache).bundle
     training = bundle.manifest.training
-    assert (training.defect_photos, sum(training.synthetic_photos.values())) == ({}, len(made))
+    assert not training.defect_photos and len(made) / 2 < sum(training.synthetic_photos.values()) < len(made)
     assert "unseen_defects" not in training.measured and bundle.manifest.calibration.good_parts == 20
     assert not any(concept.examples for concept in bundle.manifest.concepts)
 

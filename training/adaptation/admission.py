@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
+from flawlens.decision import Floats
 from flawlens.errors import DataError
 from flawlens.frame_check import measure_frame
 from flawlens.images import decode
@@ -18,10 +21,10 @@ from training.calibration import limits_around
 from training.data.samples import GOOD
 from training.examples import product_photo
 from training.options import TrainOptions
-from training.photos import BLANK_LEVELS, held_out_count
+from training.photos import held_out_count, refuse_blank, spread_of
 from training.products.discovery import MOST_PRODUCTS
 from training.recipes.expert import MOST_TILES, frame_scores
-from training.recipes.mixture import normalise
+from training.recipes.mixture import usual_scores
 from training.reference import Part
 
 
@@ -35,11 +38,24 @@ class Admitted:
 
 
 def admit_products(
-    parent: Inspector, teaching: Teaching, new: Mapping[str, Sequence[Path]], options: TrainOptions
+    parent: Inspector,
+    teaching: Teaching,
+    known: Sequence[Part],
+    new: Mapping[str, Sequence[Path]],
+    options: TrainOptions,
 ) -> Admitted:
     manifest, model = parent.manifest, teaching.model
     if not new:
         return Admitted(manifest.products, [], manifest.frame, {}, parent)
+    visual = model.reading.visual
+
+    def scores_of(product: int, parts: Sequence[Part]) -> Floats:
+        return frame_scores(visual.experts[product], model.reader, manifest.input, [part.frame for part in parts])
+
+    if not manifest.products:  # the concept heads and the predictor are used to the first product's scale
+        if not (unseen := [part for part in known if part.is_good and not (part.about.rehearsed or part.about.passes)]):
+            raise no_reference_parts(parent)
+        visual.scale = torch.tensor(usual_scores(visual.experts[0], scores_of(0, unseen), len(unseen)))
     first = Product(
         name=parent.judge.model.name,
         good_photos=manifest.training.good_photos,
@@ -50,20 +66,18 @@ def admit_products(
     for name, paths in new.items():
         if fold(name) in (fold(product.name) for product in products) or len(products) >= MOST_PRODUCTS:
             raise DataError(f"The model already has a product named '{name}', or {MOST_PRODUCTS} products")
-        spread = paths[:: -(-len(paths) // MOST_TILES)]
-        copies = (as_part(parent, Incoming(path, GOOD), len(products)) for path in spread)
+        spread = paths[:: len(paths) // MOST_TILES + 1]
+        copies = (as_part(parent, Incoming(path, GOOD), len(products)).changed(original=True) for path in spread)
         own = list({part.about.digest: part for part in copies}.values())
         if len(own) < 2:
             raise DataError(f"The new product '{name}' needs at least two different photos of good parts")
         frames = [measure_frame(parent.framer.frame(photo), photo) for photo in map(decode, spread)]
-        if blank := [path for path, f in zip(spread, frames, strict=True) if f.contrast * f.brightness < BLANK_LEVELS]:
-            raise DataError(f"{blank[0]} is blank, so it would teach the model to pass blank photos; remove it")
+        refuse_blank({path: spread_of(decode(path)) for path in spread})
         count = held_out_count(len(own), options)
         held_out = own[:: len(own) // count][:count]
         good = [part.changed(rehearsed=True) for part in own if part not in held_out]
         teaching.admit(good, held_out)
-        expert = model.reading.visual.experts[-1]
-        normalise(expert, frame_scores(expert, model.reader, manifest.input, [p.frame for p in held_out]), count)
+        visual.normalise(len(products), scores_of(len(products), held_out), count)
         limits = _wider(limits, limits_around(frames, [f.aspect for f in frames], limits.max_unfamiliarity))
         file, files[file] = product_photo(len(products), decode(paths[0]))
         products.append(Product(name=name, good_photos=len(good), held_out=count, reference=file))
@@ -73,6 +87,13 @@ def admit_products(
     knowing.extractor, knowing.judge = Graph(model.graph()), copy.copy(parent.judge)
     knowing.judge.manifest = knowing.manifest
     return Admitted(tuple(products), parts, limits, files, knowing)
+
+
+def no_reference_parts(parent: Inspector) -> DataError:
+    return DataError(
+        f"{parent.bundle.folder} carries no reference parts, and thresholds need parts that are known to be good. "
+        "Train it again, or first adapt it with --reference, a folder with good/ photos that it was not trained on"
+    )
 
 
 def _wider(old: FrameLimits, new: FrameLimits) -> FrameLimits:

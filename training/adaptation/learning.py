@@ -62,20 +62,23 @@ class Teaching:
             if good:  # only what a person has passed may widen what counts as this product
                 expert.familiarity = Familiarity(torch.cat(looks))
 
-    def learn_answers(self, parts: Sequence[Part], known: Sequence[Part]) -> bool:
+    def learn_answers(self, parts: Sequence[Part], known: Sequence[Part]) -> None:
         """Where nobody has answered, the head keeps to what it said before, so no concept is forgotten."""
         head, concepts = self.model.reading.concepts, self.manifest.concepts[:-1]
         if head is None:
-            return False
+            return
         names = {concept.name for concept in concepts}
         answered = [p for p in parts if p.is_defective and names & p.about.concepts.keys()][-MOST_ANSWERED:]
         cleared = [part for part in parts if part.is_good][-MOST_ANSWERED:]
-        anchors = [part for part in known if part.about.rehearsed or part.is_defective]
+        anchors = [part for part in known if part.about.rehearsed or (part.is_defective and part.about.original)]
         if not (answered or cleared) or not any(part.is_defective for part in (*anchors, *answered)):
-            return False
+            return
         sound = {concept.name: False for concept in concepts if concept.kind == "defect"}
         groups = [(answered, ANSWERED_VIEWS), (cleared, 1)]
-        groups += [([part for part in anchors if part.is_good == side], 1) for side in (True, False)]
+        groups += [
+            ([p if p.about.rehearsed else p.changed(concepts={}) for p in anchors if p.is_good == side], 1)
+            for side in (True, False)
+        ]
         examples = []
         for members, views in (group for group in groups if group[0]):
             cells = torch.cat([self._cells(part, views) for part in members])
@@ -90,7 +93,6 @@ class Teaching:
 
         batches = zip(*(shuffled_batches(len(cells), HEAD_BATCH) for cells, _ in examples), strict=True)
         fit(head, batches, loss, HEADS, stage="Learning the answers", progress=self.progress)
-        return True
 
     def admit(self, good: Sequence[Part], held_out: Sequence[Part]) -> None:
         geometry, visual = self.manifest.input, self.model.reading.visual

@@ -29,14 +29,17 @@ class Line:
     def step(self, request: Request, out: Path | None, progress: Progress) -> tuple[Adapted, bool]:
         """The new version, and whether the server has put it live."""
         live = self.client.model(self.model)
-        summaries = self._recent()
-        state = (live.version, live.thresholds, {(summary.id, summary.revision) for summary in summaries})
+        recent, earlier = self._recent()
+        summaries = [*earlier, *recent]
+        state = {(summary.id, summary.revision) for summary in summaries}
         if state == self._last:
             raise NothingToLearnError("There is nothing to learn from: no part is new or newly reviewed.")
         with TemporaryDirectory() as temporary:
             folder = Path(temporary)
             self.client.download_bundle(self.model, live.version, folder / "live" / self.model)
-            fetched = parallel_map(lambda summary: self._fetch(summary, folder), summaries, DOWNLOADS)
+            fetched = parallel_map(
+                lambda summary: self._fetch(summary, folder, summary in earlier), summaries, DOWNLOADS
+            )
             stream = list(filter(None, progress(fetched, "Fetching parts", len(summaries))))
             asked = replace(request, stream=stream, thresholds=live.thresholds)
             adapted = adapt(folder / "live" / self.model, out or folder / "adapted", asked, progress)
@@ -44,17 +47,18 @@ class Line:
         self._last = state
         return adapted, now_live == adapted.bundle.version
 
-    def _recent(self) -> list[Summary]:
-        """Oldest first. Reviews lag behind the line, so the last reviewed parts count however many came since."""
+    def _recent(self) -> tuple[list[Summary], list[Summary]]:
+        """The last parts, and the last reviewed ones from before them, since reviews lag. Oldest first."""
 
         def newest(**filters: bool) -> Iterator[Summary]:
             found = islice(self.client.search(model=self.model, **filters), self.recent)
             return (summary for summary in found if summary.station != TRIAL_STATION and not summary.reason)
 
-        by_id = {summary.id: summary for summary in (*newest(), *newest(reviewed=True))}
-        return sorted(by_id.values(), key=lambda summary: summary.created_at)
+        recent = list(newest())[::-1]
+        shown = {summary.id for summary in recent}
+        return recent, [summary for summary in newest(reviewed=True) if summary.id not in shown][::-1]
 
-    def _fetch(self, summary: Summary, folder: Path) -> Incoming | None:
+    def _fetch(self, summary: Summary, folder: Path, is_earlier: bool) -> Incoming | None:
         path = folder / f"{int(summary.id, 16):032x}"
         try:
             path.write_bytes(self.client.image(summary.id))
@@ -68,4 +72,4 @@ class Line:
         answers = {c.name: c.override for c in record.concepts if c.override is not None and c.name != OTHER}
         if not record.review:  # the inspector has not finished with it
             return None
-        return Incoming(path, GOOD if record.verdict == "pass" else DEFECTIVE, record.part, answers)
+        return Incoming(path, GOOD if record.verdict == "pass" else DEFECTIVE, record.part, answers, is_earlier)

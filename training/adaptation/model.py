@@ -75,6 +75,7 @@ def _with_branches(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     if "visual.offset" not in weights:
         return weights
     return {name.replace("visual.", "visual.branches.0.", 1): value for name, value in weights.items()} | {
+        "visual.scale": torch.tensor([0.0, 1.0]),
         "visual.router.correction": torch.zeros(1, len(weights["visual.whiten_coarse.bias"])),
         "visual.branches.0.first_centre": torch.tensor(0.0),
         "visual.branches.0.first_spread": torch.tensor(1.0),

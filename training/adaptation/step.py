@@ -20,27 +20,26 @@ from flawlens.bundle import (
 from flawlens.decision import predict_scores
 from flawlens.errors import DataError
 from flawlens.inspector import Inspector
-from flawlens.manifest import Adaptation, Concept, Thresholds
+from flawlens.manifest import ADAPTED_FORMAT_VERSION, Adaptation, Concept, Thresholds
 from flawlens.observation import Observation, extract
 from flawlens.parallel import parallel_map
 from flawlens.runtime import Graph
-from training.adaptation.admission import admit_products
-from training.adaptation.check import Judged, compare
+from training.adaptation.admission import admit_products, no_reference_parts
+from training.adaptation.check import Comparison, Judged
 from training.adaptation.intake import Incoming, sort_parts
 from training.adaptation.learning import Teaching
 from training.adaptation.model import Model
 from training.adaptation.online import Settings
-from training.calibration import choose_thresholds, describe_other, exceedance, strengthen_answers
+from training.calibration import choose_thresholds, describe_other, strengthen_answers, usual_peak
 from training.fingerprints import trained_fingerprints
 from training.loop import start_run
 from training.options import TrainOptions
 from training.progress import Progress, silent
 from training.recipes.expert import frame_scores
-from training.recipes.mixture import normalise
-from training.reference import Part, choose, pack, unpack
+from training.reference import Part, choose, in_turns, pack, unpack
 
-ADRIFT = 3  # times the stated hold rate
-FEWEST_KNOWN_GOOD, MOST_CHECKED = 3, 600
+FEWEST_KNOWN_GOOD, MOST_CHECKED = 3, 1000
+COARSER = 1.5  # times the stated hold rate
 
 
 class NothingToLearnError(DataError):
@@ -76,7 +75,7 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
     start_run(options)
     teaching = Teaching(model, parent.manifest, request.seed, progress)
 
-    admitted = admit_products(parent, teaching, request.new_products, options)
+    admitted = admit_products(parent, teaching, known, request.new_products, options)
     served_at = served_at or parent.manifest.thresholds
     new = sort_parts(
         admitted.inspector, served_at, request.stream, request.references, [*known, *admitted.parts], progress
@@ -86,28 +85,24 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
     if not (new.learn or admitted.parts):
         causes = " ".join(f"{count}: {cause}" for cause, count in new.left_out.items())
         raise NothingToLearnError(f"There is nothing to learn from. {causes}".strip())
-    # The newest come first, but the first thresholds' photos are never all pushed out.
-    learned = [part.changed(rehearsed=part.is_good) for part in reversed(new.learn) if part.about.kind]
-    offered = _alternating([*reversed(new.check), *learned], known)
+    learned = [part.changed(rehearsed=True) for part in reversed(new.learn) if part.about.kind]
+    offered = _alternating([*reversed(new.check), *learned, *known])
     reference = choose(offered, parent.manifest.input, max(1, len(admitted.products)))
     checked = _checked(reference, offered)
     if sum(part.is_good for part in checked) < min(FEWEST_KNOWN_GOOD, parent.manifest.calibration.good_parts):
-        raise DataError(
-            f"{folder} carries no reference parts, and thresholds need parts that are known to be good: give "
-            "--reference a folder with good/ photos that it was not trained on, or train it again"
-        )
+        raise no_reference_parts(parent)
 
     teaching.learn_stream(new.learn, known, request.settings)
     changed = {part.about.product for part in (*new.learn, *admitted.parts)}
     if admitted.products:
-        _normalise(model, parent, checked, changed if parent.manifest.products else set(range(len(admitted.products))))
+        _normalise(model, parent, checked, {part.about.product for part in new.learn})
     teaching.learn_answers(new.learn, known)
 
     graph, predictor = model.graph(), Graph(parent.bundle.read(PREDICTOR))
     old, seen = (_observe(parent, extractor, checked, progress) for extractor in (parent.extractor, Graph(graph)))
     old_logits, logits = (np.stack([one.logits for one in some]) for some in (old, seen))
     scores = predict_scores(predictor, logits)
-    good = _as_on_the_line(checked, scores)
+    good = as_on_the_line(checked, scores)
     groups = [part.about.group for part in checked if part.is_good]
     groups += [f"passed {n}" for n in range(len(good) - len(groups))]
     thresholds, calibration = choose_thresholds(scores[good], groups, options)
@@ -117,14 +112,13 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
     before = Judged(predict_scores(predictor, old_logits), old_logits[:, -1], served_at)
     after, everything = Judged(scores, logits[:, -1], thresholds), range(len(checked))
     names = [product.name for product in admitted.products] or [""]
-    rival = before
-    if (
-        served_at == parent.manifest.thresholds
-        and np.mean(before.scores[good] > served_at.review) > ADRIFT * calibration.hold_rate
+    earlier = parent.manifest.adaptation
+    comparison = Comparison(checked, before, after, options.hold_rate, good, new.held)
+    finding = comparison.find(names, changed, earlier.auroc_lost if earlier else ())
+    if finding.word == "no worse" and calibration.hold_rate > COARSER * max(
+        parent.manifest.calibration.hold_rate, options.hold_rate
     ):
-        # A parent that holds most good parts holds every defect too. It has to match the stated rates first.
-        rival = replace(before, thresholds=choose_thresholds(before.scores[good], groups, options)[0])
-    finding, because = compare(checked, rival, after, changed, names, options.hold_rate)
+        finding = replace(finding, word="unchecked", because="Its thresholds rest on fewer parts than its parent's.")
     adaptation = Adaptation(
         parent=parent.bundle.version,
         unlabelled_parts=sum(not part.about.kind for part in new.learn),
@@ -133,16 +127,17 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
         admitted=tuple(request.new_products),
         checked_good=len(checked) - len(defective),
         checked_defects=len(defective),
-        compared_at=served_at,
         before=before.figures(checked, everything),
         after=after.figures(checked, everything),
-        finding=finding,
-        because=because,
+        finding=finding.word,
+        because=finding.because,
+        auroc_lost=finding.auroc_lost,
         allowed_live=request.allow_live,
     )
     parts = len({part.about.group for part in checked if part.is_good})
     manifest = parent.manifest.model_copy(
         update={
+            "format_version": ADAPTED_FORMAT_VERSION,
             "concepts": tuple(strengthen_answers(concepts, predictor, thresholds.reject)),
             "thresholds": thresholds,
             "calibration": calibration.model_copy(update={"good_parts": parts}),
@@ -151,32 +146,31 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
             "adaptation": adaptation,
         }
     )
-    digests = trained_fingerprints(parent.bundle) | fresh | {part.about.digest for part in admitted.parts}
+    digests = trained_fingerprints(parent.bundle) | new.fingerprints | {part.about.digest for part in admitted.parts}
     files = {name: parent.bundle.read(name) for name in parent.manifest.checksums} | admitted.files
     files |= {EXTRACTOR: graph, WEIGHTS: model.weights(), REFERENCE: pack(reference)}
     files[FINGERPRINTS] = "\n".join(sorted(digests)).encode()
     return Adapted(write_bundle(out, manifest, files), adaptation, new.left_out)
 
 
-def _alternating(new: Sequence[Part], old: Sequence[Part]) -> list[Part]:
-    """Within each role, so that any leading share has new and old parts alike."""
-    places: Counter[tuple[bool, int, str | None, bool]] = Counter()
-    ranked = []
-    for is_old, part in (*((False, part) for part in new), *((True, part) for part in old)):
-        role = (is_old, part.about.product, part.about.kind, part.about.rehearsed)
-        places[role] += 1
-        ranked.append((places[role], part))
-    return [part for _, part in sorted(ranked, key=lambda entry: entry[0])]
+def _alternating(parts: Sequence[Part]) -> list[Part]:
+    """So that however many steps there are, the first training's parts keep half of the places."""
+    roles: dict[object, list[Part]] = {}
+    for part in parts:
+        about = part.about
+        roles.setdefault((about.original, about.product, about.kind, about.rehearsed), []).append(part)
+    return in_turns(roles.values())
 
 
 def _checked(kept: Sequence[Part], offered: Sequence[Part]) -> list[Part]:
-    """Also those that the bundle has no room to keep, up to as many as training would hold out."""
+    """Also those that the bundle has no room to keep."""
     first = {part.about.digest for part in kept}
     ordered = [*kept, *(part for part in offered if part.about.digest not in first)]
-    return [part for part in ordered if not part.about.rehearsed][:MOST_CHECKED]
+    sides = ([p for p in ordered if not p.about.rehearsed and p.is_good == good] for good in (True, False))
+    return [part for side in sides for part in side[:MOST_CHECKED]]
 
 
-def _as_on_the_line(parts: Sequence[Part], scores: np.ndarray) -> list[int]:
+def as_on_the_line(parts: Sequence[Part], scores: np.ndarray) -> list[int]:
     """The good parts' rows, with ordinary ones repeated for the passes that came with each held one.
 
     Without them, the thresholds would rise at every step.
@@ -193,7 +187,7 @@ def _normalise(model: Model, parent: Inspector, checked: Sequence[Part], product
         if own := [part for part in checked if part.is_good and part.about.product == index]:
             expert = model.reading.visual.experts[index]
             scores = frame_scores(expert, model.reader, parent.manifest.input, [part.frame for part in own])
-            normalise(expert, scores[_as_on_the_line(own, scores)], len(own))
+            model.reading.visual.normalise(index, scores[as_on_the_line(own, scores)], len(own))
 
 
 def _observe(parent: Inspector, extractor: Graph, parts: Sequence[Part], progress: Progress) -> list[Observation]:
@@ -206,10 +200,10 @@ def _observe(parent: Inspector, extractor: Graph, parts: Sequence[Part], progres
 def _concepts(
     old: Sequence[Concept], seen: Sequence[Observation], good: list[int], defective: list[int], options: TrainOptions
 ) -> list[Concept]:
-    def usual_peak(index: int) -> float:
-        return exceedance(np.array([seen[row].concept_maps[index].max() for row in good], float), options.hold_rate)[0]
-
     visual = np.array([one.logits[-1] for one in seen])
     peaks = np.array([seen[row].anomaly_map.max() for row in good], float)
-    named = [concept.model_copy(update={"usual_peak": usual_peak(index)}) for index, concept in enumerate(old[:-1])]
+    named = [
+        concept.model_copy(update={"usual_peak": usual_peak((seen[row].concept_maps[index] for row in good), options)})
+        for index, concept in enumerate(old[:-1])
+    ]
     return [*named, describe_other(visual[good], visual[defective], peaks, options)]

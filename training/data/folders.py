@@ -1,6 +1,7 @@
 """Reading a data folder: plain, or as MVTec AD, VisA and Real-IAD are distributed."""
 
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 
 from flawlens.bundle import MANIFEST
@@ -16,15 +17,15 @@ NOT_DEFECTS = ("val", "valid", "validation", "mask", "masks", "ok", "normal")
 RESERVED_FOLDERS = (MASKS_FOLDER, "train", "test", *NOT_DEFECTS)
 
 
-def read_dataset(root: Path) -> Dataset:
-    return label_dataset(root, *read_samples(root))
+def read_dataset(root: Path, needs_good: bool = True) -> Dataset:
+    return label_dataset(root, *read_samples(root, needs_good))
 
 
-def read_samples(root: Path) -> tuple[list[Sample], list[Sample]]:
+def read_samples(root: Path, needs_good: bool = True) -> tuple[list[Sample], list[Sample]]:
     """The training and test photos, without what the tables say of them."""
     if not root.is_dir():
         raise DataError(f"{root}: no such folder")
-    return read_visa(root) or read_real_iad(root) or _read_folders(root)
+    return read_visa(root) or read_real_iad(root) or _read_folders(root, needs_good)
 
 
 def find_datasets(root: Path) -> list[Path]:
@@ -41,17 +42,23 @@ def _is_dataset(folder: Path) -> bool:
     return any(child(folder, name) for name in (GOOD, "train", "test", "image_anno.csv", "OK"))
 
 
-def _read_folders(root: Path) -> tuple[list[Sample], list[Sample]]:
+def _read_folders(root: Path, needs_good: bool) -> tuple[list[Sample], list[Sample]]:
     masks = _find_masks(root)
     train, test = child(root, "train"), child(root, "test")
     if (train or test) and not child(root, GOOD):
-        return _read_kinds(train, masks) if train else [], _read_kinds(test, masks) if test else []
-    if not child(root, GOOD):
+        return _own_masks(_read_kinds(train, masks) if train else [], _read_kinds(test, masks) if test else [])
+    if needs_good and not child(root, GOOD):
         raise DataError(f"{root} has no 'good' or 'train/good' folder for the photos of good parts")
     if train:
         raise DataError(f"{root} has both 'good' and 'train'; keep one layout")
     # Beside `good`, a `test` folder is still never trained on.
-    return _read_kinds(root, masks), _read_kinds(test, masks) if test else []
+    return _own_masks(_read_kinds(root, masks), _read_kinds(test, masks) if test else [])
+
+
+def _own_masks(train: list[Sample], test: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Masks go by name, and where both sides have a `crack/000.png`, the mask is the test photo's."""
+    taken = {sample.mask for sample in test}
+    return [replace(sample, mask=None) if sample.mask in taken else sample for sample in train], test
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -5,15 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from flawlens.errors import DataError
-from flawlens.manifest import OTHER, ConceptKind
+from flawlens.manifest import OTHER, RESERVED_NAMES, ConceptKind
 from flawlens.spreadsheet import fold, write_csv
-from training.data.origin import read_origin
+from training.data.origin import labelled_by_model
 from training.data.samples import SYNTHETIC_PREFIX, ConceptSpec, Dataset, Sample
 from training.data.tables import Row, read_table
 
 CONCEPTS_FILE = "concepts.csv"
 GROUPS_FILE = "groups.csv"
 VOCABULARY_FILE = "vocabulary.csv"
+HELD_FILE = "held.csv"
+LABELLING_CACHE = ".concepts-cache"
 
 Labels = dict[Path, dict[str, bool]]
 
@@ -35,6 +37,8 @@ def label_dataset(root: Path, train: Sequence[Sample], test: Sequence[Sample]) -
     names, labels = _from_table(table, photos) if table else _from_folders(samples)
     concepts = _describe(root, names, labels, train or test)
     groups = _read_groups(root, photos)
+    held = child(root, HELD_FILE)
+    doubted = {photos.find(row, must_exist=False) for row in read_table(held, "image")[1]} if held else set()
     # A good part has no defect, whether or not anyone said so.
     sound = {concept.name: False for concept in concepts if concept.kind == "defect"}
 
@@ -49,12 +53,11 @@ def label_dataset(root: Path, train: Sequence[Sample], test: Sequence[Sample]) -
             sample,
             concepts=own if sample.defective else sound | own,
             group=groups.get(sample.path, sample.group),
+            doubted=sample.path in doubted,
         )
 
-    origin = table and read_origin(table)
-    return Dataset(
-        root, concepts, tuple(map(labelled, train)), tuple(map(labelled, test)), origin.model if origin else None
-    )
+    model = labelled_by_model(table) if table else None
+    return Dataset(root, concepts, tuple(map(labelled, train)), tuple(map(labelled, test)), model)
 
 
 class _PhotoIndex:
@@ -65,13 +68,13 @@ class _PhotoIndex:
         for sample in samples:
             self._folded.setdefault(fold(sample.path.as_posix()), []).append(sample.path)
 
-    def find(self, row: Row) -> Path | None:
+    def find(self, row: Row, must_exist: bool = True) -> Path | None:
         """None for a photo that is not part of the data set, or a synthetic one that someone has weeded out."""
         path = self._root / row.key.replace("\\", "/")
         matches = [path] if path in self._exact else self._folded.get(fold(path.as_posix()), [])
         if len(matches) > 1:
             raise row.error(f"'{row.key}' could be {matches[0]} or {matches[1]}")
-        if not matches and not path.is_file() and not path.name.startswith(SYNTHETIC_PREFIX):
+        if must_exist and not matches and not path.is_file() and not path.name.startswith(SYNTHETIC_PREFIX):
             raise row.error(f"there is no photo '{row.key}'; paths are relative to {self._root}")
         return matches[0] if matches else None
 
@@ -111,9 +114,10 @@ def _read_groups(root: Path, photos: _PhotoIndex) -> dict[Path, str]:
 
 def _describe(root: Path, names: list[str], labels: Labels, train: Sequence[Sample]) -> tuple[ConceptSpec, ...]:
     file = child(root, VOCABULARY_FILE)
+    labelling_has_begun = (root / LABELLING_CACHE).is_dir() and not child(root, CONCEPTS_FILE)
     entries: dict[str, Row] = {}
     for row in read_table(file, "concept")[1] if file else []:
-        if fold(row.key) not in map(fold, names):
+        if fold(row.key) not in map(fold, names) and not labelling_has_begun:
             raise row.error(f"'{row.key}' is not a concept; the concepts are: {', '.join(names) or 'none'}")
         entries[fold(row.key)] = row
 
@@ -147,7 +151,7 @@ def read_vocabulary(file: Path) -> list[ConceptSpec]:
     """For labelling, where no labels exist yet to tell a concept's kind: one without a kind is a defect."""
     concepts: dict[str, ConceptSpec] = {}
     for row in read_table(file, "concept")[1]:
-        if fold(row.key) in (OTHER, "image", *concepts):
+        if fold(row.key) in (*RESERVED_NAMES, *concepts):
             raise row.error(f"the name '{row.key}' is reserved, or an earlier row has it")
         concepts[fold(row.key)] = ConceptSpec(
             row.key, row.get("description") or spoken(row.key), stated_kind(row) or "defect"

@@ -24,16 +24,18 @@ def mark_as_model_labelled(table: Path, model: str) -> None:
     _note(table).write_text(origin.model_dump_json(indent=1), encoding="utf-8")
 
 
-def read_origin(table: Path) -> Origin | None:
+def _read(note: Path) -> Origin:
     try:
-        return Origin.model_validate_json(_note(table).read_bytes())
-    except FileNotFoundError:
-        return None
+        return Origin.model_validate_json(note.read_bytes())
     except ValidationError as error:
-        raise DataError(f"{_note(table)} is damaged: {first_problem(error)}") from error
+        raise DataError(f"{note} is damaged: {first_problem(error)}") from error
 
 
-def is_untouched(table: Path) -> bool:
-    """A table that anyone has edited since the model wrote it holds a person's labels."""
-    origin = read_origin(table)
-    return origin is not None and origin.checksum == checksum(table.read_bytes())
+def sole_author(table: Path) -> str | None:
+    """The model that wrote exactly this table, under whatever name. An edited table holds a person's labels."""
+    content = checksum(table.read_bytes())
+    return next((o.model for o in map(_read, table.parent.glob("*.origin.json")) if o.checksum == content), None)
+
+
+def labelled_by_model(table: Path) -> str | None:
+    return sole_author(table) or (f"{_read(_note(table)).model}, then edited" if _note(table).is_file() else None)

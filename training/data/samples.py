@@ -22,6 +22,7 @@ class Sample:
     group: str  # photos of one physical part or spot share it
     concepts: Mapping[str, bool] = field(default_factory=dict, compare=False)  # absent means not labelled
     mask: Path | None = None
+    doubted: bool = False  # a good part that a model held, so no fair sample of good parts
 
     @property
     def defective(self) -> bool:
@@ -30,6 +31,11 @@ class Sample:
     @property
     def synthetic(self) -> bool:
         return self.path.name.startswith(SYNTHETIC_PREFIX)
+
+    @property
+    def made_from(self) -> str | None:
+        """The fingerprint of the good photo under a synthetic defect, which ends its name."""
+        return self.path.stem.rpartition("-")[2] if self.synthetic else None
 
 
 @dataclass(frozen=True)

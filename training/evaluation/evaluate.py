@@ -76,6 +76,7 @@ class PhotoResult(BaseModel):
 class Evaluation(BaseModel):
     model: ModelReference
     data: str
+    concepts_labelled_by_model: str | None = None
     good: int
     defective: int
     left_out_as_trained_on: int
@@ -143,6 +144,7 @@ def evaluate(bundle: Path, dataset: Dataset, progress: Progress = silent) -> tup
     return Evaluation(
         model=judge.model,
         data=dataset.name,
+        concepts_labelled_by_model=dataset.labelled_by_model,
         good=int((~defective).sum()),
         defective=int(defective.sum()),
         left_out_as_trained_on=len(offered) - len(samples),

@@ -1,7 +1,6 @@
 """Asking an OpenAI-compatible endpoint for JSON, with retries and a cache of the replies."""
 
 import base64
-import io
 import json
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -9,14 +8,12 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import httpx2
-import numpy as np
-from PIL import Image
 from pydantic import BaseModel, ValidationError
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from flawlens.bundle import checksum
 from flawlens.errors import FlawlensError
-from flawlens.images import decode
+from flawlens.images import decode, encode_bare
 from flawlens.parallel import parallel_map
 
 Reply = TypeVar("Reply", bound=BaseModel)
@@ -30,7 +27,6 @@ SENDS, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 6, 0.5, 60
 TEMPERATURES = (0, 0.3, 0.6)
 MOST_TOKENS = 2048
 FAILURES_IN_A_ROW = 8
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class EndpointError(FlawlensError):
@@ -71,21 +67,19 @@ def _completions_url(endpoint: str) -> httpx2.URL:
 
 
 def _data_uri(photo: Path) -> str:
-    picture, buffer = Image.fromarray(np.asarray(decode(photo))), io.BytesIO()  # pixels only, with no metadata
-    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    picture.convert("RGB").save(buffer, "JPEG", quality=92)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    content = encode_bare(decode(photo).convert("RGB"), LONGEST_SIDE, "JPEG", quality=92)
+    return f"data:image/jpeg;base64,{base64.b64encode(content).decode()}"
 
 
 class Chat:
     def __init__(self, endpoint: str, model: str, key: str | None, cache: Path, concurrency: int) -> None:
         self.model, self._cache, self._concurrency = model, cache, concurrency
         self._url = _completions_url(endpoint)
-        # Redirects are not followed, and a local endpoint is never reached through a proxy.
+        # Redirects are not followed, and a proxy from the environment gets only what it cannot read.
         self._http = httpx2.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=TIMEOUT,
-            trust_env=self._url.host not in LOOPBACK,
+            trust_env=self._url.scheme == "https",
         )
         self._counting, self._failures = threading.Lock(), 0
         self.last_failure = ""
@@ -111,7 +105,9 @@ class Chat:
         }
         stored = self._cache / f"{checksum(json.dumps(request).encode())}.json"
         try:
-            return shape.model_validate_json(stored.read_bytes())
+            remembered = shape.model_validate_json(stored.read_bytes())
+            self._failures = 0  # the photos that failed last time are not a row of failures
+            return remembered
         except (FileNotFoundError, ValidationError):  # not asked yet, or cut off by a crash
             self._cache.mkdir(exist_ok=True)
         reply = self._ask(request, shape)

@@ -11,7 +11,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from flawlens.manifest import OTHER
+from flawlens.manifest import RESERVED_NAMES
+from flawlens.spreadsheet import fold
 from training.data.labels import spoken
 from training.data.samples import GOOD, ConceptSpec, Sample
 from training.data.splits import by_kind
@@ -23,6 +24,7 @@ SAMPLE_SHARE, MOST_SAMPLED_EACH = 0.05, 100
 NAMED_EACH = 5
 GROUPED_AT_ONCE = 40  # Ollama's context may be as short as 4,000 tokens
 MOST_CONCEPTS = 40
+UNSPECIFIC = (*RESERVED_NAMES, "anomaly", "bad", "defect", "defective", "ng", "nok", "reject")
 # SigLIP puts opposites such as "smooth surface" and "rough surface" at up to 0.88.
 SAME_MEANING = 0.92
 
@@ -113,7 +115,7 @@ def discover(
         for phrase in map(_phrase, reply.concepts if reply else ()):
             found.setdefault(phrase, _Candidate()).seen_on.add(one)
     grouped = _group(chat, found, product, progress)
-    names = [name for name in grouped if name not in ("", GOOD, OTHER, "image")]
+    names = [name for name in grouped if name not in (GOOD, *RESERVED_NAMES)]
     if not names:
         raise EndpointError(f"'{chat.model}' named no concept: {chat.last_failure or 'its lists were empty'}")
     good = sum(not one.defective for one in sample)
@@ -126,7 +128,12 @@ def discover(
         return ConceptSpec(name.replace(" ", "_"), description, "defect" if is_defect else "normal")
 
     ranked = [describe(name) for name in sorted(names, key=lambda name: -len(grouped[name].seen_on))]
-    return _share_places(without_near_duplicates(ranked, Siglip(text_model)) if len(ranked) > 1 else ranked)
+    # The folders' names are a person's concepts. They stay, also for a type that the model had nothing to say of.
+    kinds = {fold(one.kind): one.kind for one in sample if one.defective and fold(one.kind) not in UNSPECIFIC}
+    own = [ConceptSpec(kind, spoken(kind), "defect") for kind in kinds.values()]
+    ranked = [*own, *(concept for concept in ranked if fold(concept.name) not in kinds)]
+    distinct = without_near_duplicates(ranked, Siglip(text_model)) if len(ranked) > 1 else ranked
+    return _share_places(list(dict.fromkeys([*own, *distinct])))
 
 
 def _group(chat: Chat, found: dict[str, _Candidate], product: str, progress: Progress) -> dict[str, _Candidate]:

@@ -47,7 +47,13 @@ def agreement(
     folded = {path: {fold(name): value for name, value in row.items()} for path, row in truth.items()}
     figures = {}
     for concept in concepts:
-        pairs = [(folded.get(s.path, {}).get(fold(concept.name)), row[concept.name]) for s, row in answers.items()]
+        name = fold(concept.name)
+        # As in training, a good part has no defect, whether or not the table lists it.
+        if_good = False if concept.kind == "defect" and any(name in row for row in folded.values()) else None
+        pairs = [
+            (folded.get(s.path, {}).get(name, None if s.defective else if_good), row[concept.name])
+            for s, row in answers.items()
+        ]
         if known := [pair for pair in pairs if pair[0] is not None]:
             true, said = np.array(known, bool).T
             shares = (score(true, said, zero_division=np.nan) for score in (precision_score, recall_score))

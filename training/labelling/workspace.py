@@ -15,14 +15,13 @@ from training.data.labels import (
     read_vocabulary,
     write_vocabulary,
 )
-from training.data.origin import is_untouched, mark_as_model_labelled, read_origin
+from training.data.origin import labelled_by_model, mark_as_model_labelled, sole_author
 from training.data.samples import ConceptSpec, Sample
 from training.labelling.annotation import Answers, annotate
 from training.labelling.chat import Chat, EndpointError
 from training.labelling.discovery import choose_sample, discover
 from training.progress import Progress
 
-CACHE_FOLDER = ".concepts-cache"
 BESIDE_A_PERSONS = "concepts.model-labelled.csv"
 
 
@@ -31,18 +30,18 @@ class Labelled:
     file: Path
     answers: Answers  # as the model gave them
     labels: Answers  # as written, where a photo's folder has the last word
-    notes: list[str]
 
 
 class Workspace:
     def __init__(self, root: Path, vocabulary: Path | None, truth: Path | None, product: str | None) -> None:
         self._root, self._product = root, product or root.resolve().name.replace("_", " ")
         self._train, self._test = read_samples(root)
-        self.samples = [*self._train, *self._test]
+        self.samples = [sample for sample in (*self._train, *self._test) if not sample.synthetic]
+        self.notes: list[str] = []
         if not self.samples:
             raise DataError(f"{root} holds no photos")
         table = child(root, CONCEPTS_FILE)
-        self._persons_table = table if table and not read_origin(table) else None
+        self._persons_table = table if table and not labelled_by_model(table) else None
         self._named_vocabulary = vocabulary
         truth = truth or self._persons_table
         self.truth = read_labels(truth, root, self.samples) if truth else {}
@@ -55,6 +54,8 @@ class Workspace:
         file = self._named_vocabulary or child(self._root, VOCABULARY_FILE) or self._root / VOCABULARY_FILE
         if not file.exists():
             sample = choose_sample(self._train, self._test)
+            if borrowed := sorted({one.kind for one in set(sample) & set(self._test)}):
+                self.notes.append(f"Only test/ has {', '.join(borrowed)}, so some test photos shaped the vocabulary.")
             write_vocabulary(file, discover(chat, sample, self._product, text_model, progress))
         return read_vocabulary(file), file
 
@@ -63,11 +64,17 @@ class Workspace:
         if not answers:
             raise EndpointError(f"'{chat.model}' labelled no photo: {chat.last_failure}")
         labels = {sample: answers.get(sample, {}) | _from_folder(sample, concepts) for sample in self.samples}
-        file, notes = child(self._root, CONCEPTS_FILE) or self._root / CONCEPTS_FILE, []
-        if file.exists() and not is_untouched(file):
+        file, notes = child(self._root, CONCEPTS_FILE) or self._root / CONCEPTS_FILE, self.notes
+        described = child(self._root, VOCABULARY_FILE)
+        if file.exists() and not sole_author(file):
             notes.append(f"{file} holds a person's labels, so it is unchanged, and training still reads it.")
             file = self._root / BESIDE_A_PERSONS
-        while file.exists() and not is_untouched(file):
+        elif described and read_vocabulary(described) != list(concepts):
+            notes.append(f"{described} lists other concepts, so training does not read these labels.")
+            file = self._root / BESIDE_A_PERSONS
+        elif not described:
+            write_vocabulary(self._root / VOCABULARY_FILE, concepts)
+        while file.exists() and not sole_author(file):
             file = file.with_suffix(".new.csv")
         rows = {sample.path.relative_to(self._root).as_posix(): row for sample, row in labels.items()}
         write_labels(file, [concept.name for concept in concepts], rows)
@@ -76,7 +83,7 @@ class Workspace:
             notes.append(f"{failed} photos are left unlabelled; run again to retry. Last cause: {chat.last_failure}")
         if overruled := sum(labels[sample] != row for sample, row in answers.items()):
             notes.append(f"On {overruled} photos the model contradicted the folder, and the folder was followed.")
-        return Labelled(file, answers, labels, notes)
+        return Labelled(file, answers, labels)
 
 
 def _from_folder(sample: Sample, concepts: Sequence[ConceptSpec]) -> dict[str, bool]:

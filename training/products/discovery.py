@@ -40,7 +40,7 @@ class Found:
 def find_products(good: Sequence[Sample], looks: Tensor, options: TrainOptions) -> Found:
     """`looks` are the teacher's pooled features. A folder of one product needs no text model."""
     groups = _chained(looks)
-    if sum(len(group) > 1 for group in groups) < 2:
+    if sum(map(len, groups[1:])) < 2:
         return Found([""], [list(good)])
     try:
         siglip = Siglip(options.text_model)
@@ -48,6 +48,8 @@ def find_products(good: Sequence[Sample], looks: Tensor, options: TrainOptions) 
         if options.text_model:
             raise
         groups = _merged(groups, looks)
+        if len(groups) == 1:
+            return Found([""], [list(good)])
         names = [f"product {number + 1}" for number in range(len(groups))]
         return Found(names, [[good[index] for index in group] for group in groups], unnamed_because=str(error))
     groups = _merged(groups, looks, fewest=1, most=2 * MOST_PRODUCTS)

@@ -32,10 +32,13 @@ class Router(nn.Module):
 
 
 class Mixture(nn.Module):
+    scale: Tensor  # the centre and spread of every product's unseen good parts
+
     def __init__(self, experts: Sequence[VisualBranch]) -> None:
         super().__init__()
         self.branches = nn.ModuleList(experts)
         self.router = Router(experts[0].whiten_coarse.in_channels, len(experts))
+        self.register_buffer("scale", torch.tensor([0.0, 1.0]))
 
     @property
     def experts(self) -> list[VisualBranch]:
@@ -63,17 +66,18 @@ class Mixture(nn.Module):
         ]
         return Seen(*(torch.stack(parts).sum(0) for parts in zip(*weighted, strict=True)))
 
+    def normalise(self, product: int, unseen_scores: Floats, photos: int) -> None:
+        """Puts a product's scores on the shared scale, so that one pair of thresholds serves all products."""
+        expert, (to_centre, to_spread) = self.experts[product], self.scale.tolist()
+        centre, spread = usual_scores(expert, unseen_scores, photos)
+        expert.rescale(centre - to_centre * spread / to_spread, spread / to_spread)
 
-def normalise(expert: VisualBranch, unseen_scores: Floats, photos: int) -> None:
-    """Puts a product's unseen good parts at 0, give or take 1, so that one pair of thresholds serves all products.
 
-    With a photo or two there is no spread to measure. It grows with how much higher unseen photos score than the
-    training ones, whose own are at 0 and 1 on the branch's first scale.
-    """
+def usual_scores(expert: VisualBranch, unseen_scores: Floats, photos: int) -> tuple[float, float]:
+    """The centre and spread. A photo or two show no spread, but it grows with their distance from the training ones."""
     centre, high = np.percentile(unseen_scores, [50, 95])
     expected = float(expert.first_spread) * (1 + 1 / photos) + SPREAD_GROWTH * max(
         0, centre - float(expert.first_centre)
     )
     trust = (photos - 1) / (photos - 1 + SPREAD_PRIOR_PHOTOS)
-    spread = trust * (high - centre) / NORMAL_95 + (1 - trust) * expected
-    expert.rescale(float(centre), float(spread))
+    return float(centre), float(trust * (high - centre) / NORMAL_95 + (1 - trust) * expected)

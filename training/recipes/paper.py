@@ -216,8 +216,9 @@ def _split(photos: Photos, seed: int) -> tuple[list[Sample], list[Sample]]:
     count = min(MAX_VALIDATION_GOOD, max(2, round(VALIDATION_SHARE * len(photos.good))))
     train, validation = hold_out(photos.good, count, seed)
     validation = validation or train[:2]
-    for samples in by_kind((*photos.defects, *photos.synthetic)).values():
+    for samples in by_kind(photos.defects).values():
         kept, held = hold_out(samples, int(VALIDATION_SHARE * len(samples) + 0.5), seed)
         train += kept
         validation += held
-    return train, validation
+    validated = {sample.group for sample in validation}
+    return [*train, *(sample for sample in photos.synthetic if sample.group not in validated)], validation

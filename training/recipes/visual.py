@@ -18,7 +18,7 @@ from training.options import TrainOptions
 from training.photos import Photos
 from training.progress import Progress
 from training.recipes.expert import MOST_TILES, fit_expert, frame_scores, good_tiles, tile_budget
-from training.recipes.mixture import Mixture, normalise
+from training.recipes.mixture import Mixture, usual_scores
 from training.recipes.teacher import CHUNK, FeatureReader, Features, Teacher
 
 QUANTISER_TILES, QUANTISER_TILES_EACH = 12, 4
@@ -56,7 +56,8 @@ def fit_visual(photos: Photos, options: TrainOptions, int8: bool, progress: Prog
         stage = progress if count == 1 else _named(progress, product.name)
         expert, good = fit_expert(reader, tiles, unseen, tile_budget(geometry), options.seed, device, stage)
         if count > 1:
-            normalise(expert, frame_scores(expert, reader, geometry, frames(product.held_out)), len(product.held_out))
+            scores = frame_scores(expert, reader, geometry, frames(product.held_out))
+            expert.rescale(*usual_scores(expert, scores, len(scores)))
         most = min(len(good), max(KEPT_TILES_EACH, MOST_TILES // count))
         experts.append(expert)
         kept.append((good.fine[:most].clone(), good.coarse[:most].clone()))

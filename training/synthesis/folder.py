@@ -10,10 +10,11 @@ from PIL import Image, ImageDraw, ImageOps
 
 from flawlens.durable import new_folder
 from flawlens.errors import DataError
-from flawlens.images import decode
+from flawlens.images import decode, visible_files
 from flawlens.spreadsheet import fold, write_csv, write_labels
 from training.data.folders import MASKS_FOLDER
 from training.data.labels import CONCEPTS_FILE, GROUPS_FILE, VOCABULARY_FILE, child, write_vocabulary
+from training.data.origin import mark_as_model_labelled
 from training.data.samples import GOOD, ConceptSpec, Dataset, Sample
 from training.data.splits import by_kind
 from training.progress import Progress
@@ -42,7 +43,7 @@ def write_folder(
         raise DataError(f"{root} already holds synthetic photos; start from the folder of real ones")
     with new_folder(out) as staging:
         # Without the permissions, since data sets often come read-only.
-        for file in (path for path in root.rglob("*") if path.is_file()):
+        for file in visible_files(root):
             (staging / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, staging / file.relative_to(root))
         photos_folder = staging if child(staging, GOOD) else child(staging, "train") or staging
@@ -51,6 +52,8 @@ def write_folder(
         synthesis = synthesize(dataset, generators(), photos_folder, staging, each, seed, progress)
         copies = [replace(s, path=staging / s.path.relative_to(root)) for s in (*dataset.train, *dataset.test)]
         _write_tables(staging, [*copies, *synthesis.samples], _concepts_in_use(dataset, defects, synthesis))
+        if dataset.labelled_by_model:
+            mark_as_model_labelled(staging / CONCEPTS_FILE, dataset.labelled_by_model)
         contact_sheet(synthesis.samples).save(staging / CONTACT_SHEET, quality=88)
     return synthesis
 
@@ -88,5 +91,7 @@ def contact_sheet(samples: Sequence[Sample]) -> Image.Image:
         left, top = column * CELL, row * (CELL + CAPTION)
         sheet.paste(ImageOps.pad(photo, (CELL, CELL), color="white"), (left, top + CAPTION))
         sheet.paste(close_up, (left + CELL, top + CAPTION))
-        ImageDraw.Draw(sheet).text((left + 2, top + 2), f"{sample.kind}/{sample.path.name}", "black", font_size=12)
+        ImageDraw.Draw(sheet).text(
+            (left + 2, top + 2), f"{sample.kind}/{sample.path.stem.rpartition('-')[0]}", "black", font_size=12
+        )
     return sheet

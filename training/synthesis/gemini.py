@@ -1,6 +1,5 @@
 """CONVAD's generator: an image-editing model adds the defect that a prompt describes."""
 
-import io
 from collections.abc import Sequence
 
 import httpx2
@@ -11,9 +10,10 @@ from PIL import Image
 from scipy import ndimage
 
 from flawlens.errors import FlawlensError, ImageError
-from flawlens.images import decode
+from flawlens.images import decode, encode_bare
 from training.data.samples import ConceptSpec
 from training.synthesis.generator import Discarded, Made
+from training.synthesis.painters import labels_of
 
 LONGEST_SIDE = 1536
 TIMEOUT_MS = 120_000
@@ -48,13 +48,11 @@ class Gemini:
             place=random.choice(PLACES),
         )
         picture, mask = keep_only_the_edit(photo, self._edit(photo, prompt))
-        return Made(picture, mask, {name: name == kind for name in self._concepts})
+        return Made(picture, mask, labels_of(kind, self._concepts))
 
     def _edit(self, photo: Image.Image, prompt: str) -> Image.Image:
-        sent, buffer = Image.fromarray(np.asarray(photo)), io.BytesIO()  # pixels only, with no metadata
-        sent.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-        sent.save(buffer, "PNG")
-        parts = [types.Part.from_bytes(data=buffer.getvalue(), mime_type="image/png"), types.Part(text=prompt)]
+        sent = encode_bare(photo, LONGEST_SIDE, "PNG")
+        parts = [types.Part.from_bytes(data=sent, mime_type="image/png"), types.Part(text=prompt)]
         try:
             reply = self._client.models.generate_content(
                 model=self.name,
@@ -68,6 +66,8 @@ class Gemini:
             raise FlawlensError(f"Gemini answered {error.code} for '{self.name}': {error.message}") from error
         except httpx2.TransportError as error:
             raise FlawlensError(f"Gemini cannot be reached: {error}") from error
+        except ValueError as error:
+            raise FlawlensError("Gemini's reply was not JSON; a proxy may have answered in its place.") from error
         # A thinking model sends its drafts too.
         images = [part.inline_data.data for part in reply.parts or () if part.inline_data and not part.thought]
         if not images or not images[-1]:

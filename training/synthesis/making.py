@@ -14,7 +14,7 @@ from PIL.PngImagePlugin import PngInfo
 from flawlens.errors import DataError, FlawlensError
 from flawlens.images import decode
 from flawlens.inspector import Inspector
-from flawlens.manifest import OTHER
+from flawlens.manifest import RESERVED_NAMES
 from flawlens.parallel import parallel_map
 from flawlens.spreadsheet import fold
 from training.data.folders import MASKS_FOLDER, RESERVED_FOLDERS
@@ -22,6 +22,7 @@ from training.data.labels import spoken
 from training.data.samples import GOOD, SYNTHETIC_PREFIX, ConceptSpec, Dataset, Sample
 from training.data.splits import by_kind
 from training.evaluation.localisation import open_mask
+from training.fingerprints import fingerprint
 from training.options import TrainOptions
 from training.pipeline import VisualCache, train
 from training.progress import Progress
@@ -45,7 +46,7 @@ def named_defects(dataset: Dataset, names: Sequence[str], painted: bool) -> list
     known = {fold(concept.name): concept for concept in dataset.concepts}
     defects = [known.setdefault(fold(name), ConceptSpec(fold(name), spoken(name), "defect")) for name in names]
     for defect in defects:
-        if defect.kind != "defect" or fold(defect.name) in (GOOD, OTHER, "image", "", *RESERVED_FOLDERS):
+        if defect.kind != "defect" or fold(defect.name) in (GOOD, *RESERVED_NAMES, *RESERVED_FOLDERS):
             raise DataError(f"'{defect.name}' cannot be the name of a defect")
         if painted and not painter_for(defect.name):
             raise DataError(f"The offline generator cannot paint '{defect.name}'. It paints: {', '.join(PAINTERS)}")
@@ -93,22 +94,33 @@ def synthesize(
             if failures:
                 break
             source = sources[random.integers(len(sources))]
-            photo = decode(source.path)
             try:
-                made = generator.make(photo, kind, random)
+                made = generator.make(decode(source.path), kind, random)
             except Discarded as reason:
                 reasons.append(str(reason))
             except FlawlensError as error:
                 failures.append(str(error))
             else:
                 origin = f"Synthetic: {generator.name}, on {source.path.name}"
-                return _save(made, kind, f"{SYNTHETIC_PREFIX}{seed}-{number:04}", origin, photos_folder, masks_root)
+                return _save(
+                    made,
+                    kind,
+                    f"{SYNTHETIC_PREFIX}{number:04}-{fingerprint(source.path)}",
+                    origin,
+                    photos_folder,
+                    masks_root,
+                )
         return None
 
-    made = progress(parallel_map(make, range(len(jobs))), "Making defects", len(jobs))
-    samples = [sample for sample in made if sample]
+    samples: list[Sample] = []
+    try:
+        samples.extend(filter(None, progress(parallel_map(make, range(len(jobs))), "Making defects", len(jobs))))
+    except KeyboardInterrupt:
+        failures.append("It was interrupted.")
     if not samples:
         raise FlawlensError(next(iter(failures), f"Every attempt was discarded: {', '.join(sorted(set(reasons)))}"))
+    for stray in set(photos_folder.glob(f"*/{SYNTHETIC_PREFIX}*")) - {sample.path for sample in samples}:
+        stray.unlink()  # it was in work at the interruption, and has no labels
     return Synthesis(samples, Counter(reasons), next(iter(failures), None))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,14 +10,17 @@ from numpy.typing import ArrayLike
 from PIL import Image, ImageColor
 from scipy import ndimage
 
+from flawlens.spreadsheet import fold
 from training.brushes import Field, Points, noise, soft_step, stroke, walk
 from training.data.samples import ConceptSpec
+from training.geometry import DEFAULT_SIDE
 from training.synthesis.generator import Discarded, Made
 from training.synthesis.surface import SIDE, find_part
 
 CANVAS = 160
 CENTRE = np.full(2, CANVAS / 2)
-FRAME_SIDE, MOST_SHRINK = 384, 10 / 3  # as training's default geometry has them
+MOST_SHRINK = 10 / 3  # as with the default smallest defect
+NEGATIONS = {"no", "not", "missing", "absent", "without"}
 SIZES = {"small": (0, 0.6), "large": (0.8, 1.2)}
 VISIBLE_CHANGE, FEWEST_CHANGED = 8, 12
 
@@ -154,7 +157,9 @@ PAINTERS = {
     "stain": Painter(_stain, "A patch of another colour", "stain|spot|rust|colou?r|discolou?r|oil|ink|smudge"),
     "hole": Painter(_hole, "A small dark pit or hole", "(blow|pin)?hole|pit(s|ted|ting)?$|pore|porosity|void"),
     "chip": Painter(_chip, "Material broken away from an edge", "chip|break|broken|nick(s|ed)?$", on_edge=1),
-    "foreign_matter": Painter(_foreign_matter, "Something that lies on the part", "foreign|contamin|dirt|debris|hair"),
+    "foreign_matter": Painter(
+        _foreign_matter, "Something that lies on the part", "foreign|contamin|dirt|debris|hairs?$"
+    ),
 }
 
 
@@ -163,6 +168,8 @@ def _words(name: str) -> list[str]:
 
 
 def painter_for(concept: str) -> str | None:
+    if NEGATIONS.intersection(_words(concept)):
+        return None
     matches = (name for word in _words(concept) for name, painter in PAINTERS.items() if re.match(painter.words, word))
     return next(matches, None)
 
@@ -170,13 +177,19 @@ def painter_for(concept: str) -> str | None:
 def with_standard_defects(concepts: Sequence[ConceptSpec]) -> list[ConceptSpec]:
     """The user's defect concepts, and each of the six kinds that none of them stands for."""
     own = [concept for concept in concepts if concept.kind == "defect"]
-    taken = {painter_for(concept.name) for concept in own}
+    taken = {painter_for(concept.name) for concept in own} | {fold(concept.name) for concept in concepts}
     return own + [ConceptSpec(name, p.description, "defect") for name, p in PAINTERS.items() if name not in taken]
+
+
+def labels_of(kind: str, concepts: Iterable[str]) -> dict[str, bool]:
+    """Only a plainly different kind is absent. A large chip says nothing of a small one, or of a rough edge."""
+    own = painter_for(kind)
+    return {name: False for name in concepts if own and painter_for(name) not in (own, None)} | {kind: True}
 
 
 def frame_pixel(photo: Image.Image) -> float:
     """How many of the photo's pixels make one of the frame's."""
-    return min(math.sqrt(photo.width * photo.height) / FRAME_SIDE, MOST_SHRINK)
+    return min(math.sqrt(photo.width * photo.height) / DEFAULT_SIDE, MOST_SHRINK)
 
 
 class Painted:
@@ -220,9 +233,7 @@ class Painted:
         mask.paste(Image.fromarray(changed), box)
         if np.count_nonzero(np.asarray(mask)) < FEWEST_CHANGED * unit**2:
             raise Discarded("the defect could not be seen")
-        # Two names for one painter, such as a large and a small chip, say nothing about each other.
-        others = {name: False for name, other in self._painters.items() if other != self._painters[kind]}
-        return Made(picture, mask, {**others, kind: True})
+        return Made(picture, mask, labels_of(kind, self._painters))
 
 
 def _resized(values: Field, side: int) -> Field:
