@@ -24,6 +24,7 @@ SURE_LOGIT = 3.0
 SHAPE_MARGIN, EXPOSURE_MARGIN, CONTRAST_MARGIN, SHARPNESS_MARGIN = 1.25, 2.0, 0.3, 0.4
 # In cosine distance. Gross defects lie within about 0.1 of good parts, and other products beyond 0.2.
 LOOK_MARGIN = 0.12
+FEW_PARTS = 8  # held out of one product
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def exceedance(values: Floats, rate: float) -> tuple[float, float]:
 
 
 def choose_thresholds(
-    good_scores: Floats, groups: Sequence[str], options: TrainOptions
+    good_scores: Floats, groups: Sequence[str], options: TrainOptions, has_rare_product: bool = False
 ) -> tuple[Thresholds, Calibration]:
     def promise(rate: float) -> tuple[float, float]:
         """Photos of one part rise and fall together, so the parts set a floor under the rate too."""
@@ -70,6 +71,8 @@ def choose_thresholds(
     if reject == review and options.hold_rate > options.false_reject_rate:
         # Too few photos to tell the two rates apart. Parts just past them go to a person, not to scrap.
         reject = min(review + (review - median) / 2, (review + 1) / 2)
+    if has_rare_product:  # its scale is a guess, so its doubtful parts go to a person too
+        reject = max(reject, min(review + 2 * (review - median), (review + 1) / 2))
     return Thresholds(review=review, reject=reject), Calibration(
         good_parts=len(set(groups)), false_reject_rate=false_reject_rate, hold_rate=hold_rate, median_score=median
     )

@@ -43,6 +43,10 @@ class ProductPhotos:
     good: tuple[Sample, ...]
     held_out: tuple[Sample, ...]
 
+    @property
+    def parts_held_out(self) -> int:
+        return len({sample.group for sample in self.held_out})
+
 
 @dataclass(frozen=True)
 class Photos:

@@ -28,6 +28,7 @@ from flawlens.parallel import parallel_map
 from flawlens.runtime import Graph
 from training.backbones import backbone_label
 from training.calibration import (
+    FEW_PARTS,
     Measured,
     calibrate_concepts,
     choose_thresholds,
@@ -145,9 +146,12 @@ def _calibrate_and_write(
     good, defects = ([one for one in real if one.sample.defective == side] for side in (False, True))
 
     groups, rates = [sample.group for sample in photos.held_out], rates_among(photos.held_out, options)
+    has_rare_product = len(photos.products) > 1 and any(p.parts_held_out < FEW_PARTS for p in photos.products)
     if rates != options:
         checks["held_out_were_doubted"] = 1
-    thresholds, calibration = choose_thresholds(predict_scores(predictor, logits_of(held_out)), groups, rates)
+    thresholds, calibration = choose_thresholds(
+        predict_scores(predictor, logits_of(held_out)), groups, rates, has_rare_product
+    )
     concepts = calibrate_concepts(photos, held_out, trained_on, trained.unseen_logits, rates)
     if options.recipe == "default":
         concepts = strengthen_answers(concepts, predictor, thresholds.reject)

@@ -11,6 +11,7 @@ import json
 import sys
 import tarfile
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import timm
@@ -29,8 +30,8 @@ MODEL = "/v1/models/flange"
 def thinned(fit):
     """Nearly all weights become 0, so that the archive is small."""
 
-    def fit_and_thin(module, *arguments, **options):
-        fit(module, *arguments, **options)
+    def fit_and_thin(module, batches, loss, schedule, **options):
+        fit(module, batches, loss, replace(schedule, steps=min(schedule.steps, 100)), **options)
         for weights in (parameter.data for parameter in module.parameters() if parameter.numel() > 10_000):
             weights *= weights.abs() > weights.abs().flatten().quantile(0.97)
 
@@ -38,7 +39,7 @@ def thinned(fit):
 
 
 def main(archive, folder):
-    loop.fit = thinned(loop.fit)
+    loop.fit = thinned(loop.fit)  # before the recipes import it
     from training.data.folders import read_dataset
     from training.demo.render import render_dataset, render_part
     from training.options import TrainOptions
@@ -84,7 +85,7 @@ def main(archive, folder):
         )
 
     def unowned(entry):
-        return entry.replace(uid=0, gid=0, uname="", gname="")
+        return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
     with tarfile.open(archive, "w:xz", preset=9) as packed:
         for name in ("data", "expected.json"):

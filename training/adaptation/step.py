@@ -30,7 +30,7 @@ from training.adaptation.intake import Incoming, sort_parts
 from training.adaptation.learning import Teaching
 from training.adaptation.model import Model
 from training.adaptation.online import Settings
-from training.calibration import choose_thresholds, describe_other, strengthen_answers, usual_peak
+from training.calibration import FEW_PARTS, choose_thresholds, describe_other, strengthen_answers, usual_peak
 from training.fingerprints import trained_fingerprints
 from training.loop import start_run
 from training.options import TrainOptions
@@ -105,7 +105,12 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
     good = as_on_the_line(checked, scores)
     groups = [part.about.group for part in checked if part.is_good]
     groups += [f"passed {n}" for n in range(len(good) - len(groups))]
-    thresholds, calibration = choose_thresholds(scores[good], groups, options)
+    by_product = [
+        {p.about.group for p in checked if p.is_good and p.about.product == n} for n in range(len(admitted.products))
+    ]
+    thresholds, calibration = choose_thresholds(
+        scores[good], groups, options, has_rare_product=any(len(parts) < FEW_PARTS for parts in by_product)
+    )
     defective = [row for row, part in enumerate(checked) if part.is_defective]
     concepts = _concepts(parent.manifest.concepts, seen, good, defective, options)
 
@@ -187,7 +192,9 @@ def _normalise(model: Model, parent: Inspector, checked: Sequence[Part], product
         if own := [part for part in checked if part.is_good and part.about.product == index]:
             expert = model.reading.visual.experts[index]
             scores = frame_scores(expert, model.reader, parent.manifest.input, [part.frame for part in own])
-            model.reading.visual.normalise(index, scores[as_on_the_line(own, scores)], len(own))
+            model.reading.visual.normalise(
+                index, scores[as_on_the_line(own, scores)], len({part.about.group for part in own})
+            )
 
 
 def _observe(parent: Inspector, extractor: Graph, parts: Sequence[Part], progress: Progress) -> list[Observation]:

@@ -57,7 +57,7 @@ def fit_visual(photos: Photos, options: TrainOptions, int8: bool, progress: Prog
         expert, good = fit_expert(reader, tiles, unseen, tile_budget(geometry), options.seed, device, stage)
         if count > 1:
             scores = frame_scores(expert, reader, geometry, frames(product.held_out))
-            expert.rescale(*usual_scores(expert, scores, len(scores)))
+            expert.rescale(*usual_scores(expert, scores, product.parts_held_out))
         most = min(len(good), max(KEPT_TILES_EACH, MOST_TILES // count))
         experts.append(expert)
         kept.append((good.fine[:most].clone(), good.coarse[:most].clone()))

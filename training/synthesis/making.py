@@ -35,6 +35,10 @@ ATTEMPTS = 3
 DONORS_EACH = 10
 
 
+class NothingMadeError(FlawlensError):
+    pass
+
+
 @dataclass(frozen=True)
 class Synthesis:
     samples: list[Sample]
@@ -118,7 +122,9 @@ def synthesize(
     except KeyboardInterrupt:
         failures.append("It was interrupted.")
     if not samples:
-        raise FlawlensError(next(iter(failures), f"Every attempt was discarded: {', '.join(sorted(set(reasons)))}"))
+        if failures:
+            raise FlawlensError(failures[0])
+        raise NothingMadeError(f"Every attempt was discarded: {', '.join(sorted(set(reasons)))}")
     for stray in set(photos_folder.glob(f"*/{SYNTHETIC_PREFIX}*")) - {sample.path for sample in samples}:
         stray.unlink()  # it was in work at the interruption, and has no labels
     return Synthesis(samples, Counter(reasons), next(iter(failures), None))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 from scipy import ndimage, signal
 
+from flawlens.heatmap import to_photo
 from flawlens.images import decode
 from flawlens.inspector import Inspector
 from training.brushes import Field
@@ -28,14 +29,14 @@ def locate_defect(inspector: Inspector, sample: Sample) -> Image.Image | None:
     """A rough mask, from the heatmap of a model of the good photos. None if it sees no one place."""
     inspection = inspector.inspect(sample.path)
     anomaly = inspection.observation.anomaly_map
-    if inspection.result.verdict == "pass":
+    if inspection.result.verdict == "pass" or inspection.result.reason:
         return None
-    fine = np.asarray(Image.fromarray(anomaly).resize(inspector.manifest.input.frame, Image.Resampling.BILINEAR))
-    usual = np.median(fine)
+    usual, size = float(np.median(anomaly)), inspection.observation.size
+    fine = np.asarray(to_photo(anomaly, inspector.manifest.input, size, outside=usual))
     areas, _ = ndimage.label(fine >= usual + SHARE_OF_PEAK * (fine.max() - usual))
     if np.mean(inspection.judge.heat(inspection.observation) > 0) > LARGEST_SHARE:
         return None
-    return Image.fromarray(areas == areas.flat[fine.argmax()]).resize(inspection.observation.size)
+    return Image.fromarray(areas == areas.flat[fine.argmax()])
 
 
 @dataclass(frozen=True)
