@@ -1,6 +1,5 @@
 """The paper's scenarios, over products and seeds. Each finished run is a file, so a sweep resumes."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +13,7 @@ from training.fingerprints import run_stamp
 from training.options import TrainOptions
 from training.pipeline import VisualCache, train
 from training.progress import Progress
-from training.synthesis.making import EACH, offline_generators, synthesize
-from training.synthesis.painters import with_standard_defects
+from training.synthesis.topping_up import train_topped_up
 
 FULLY_SHARE = 0.8
 
@@ -116,23 +114,10 @@ def _run(
 ) -> None:
     bundle, unfinished = result.with_suffix(""), result.with_suffix(".part")
     dataset = SCENARIOS[WITH_SYNTHESIS.get(name, name)](dataset, options.seed)
-    with tempfile.TemporaryDirectory() as folder:
-        if name in WITH_SYNTHESIS:
-            dataset = _with_synthetic(dataset, Path(folder), options, cache, progress)
+    if name in WITH_SYNTHESIS:  # a factory has no masks of its few defects
+        unmasked = tuple(replace(sample, mask=None) for sample in dataset.train)
+        train_topped_up(replace(dataset, train=unmasked), bundle, options, progress, cache)
+    else:
         train(dataset, bundle, options, progress, cache)
     unfinished.write_text(evaluate(bundle, dataset, progress)[0].model_dump_json(indent=1), encoding="utf-8")
     unfinished.replace(result)
-
-
-def _with_synthetic(
-    dataset: Dataset, folder: Path, options: TrainOptions, cache: VisualCache, progress: Progress
-) -> Dataset:
-    """As `flawlens synthesize` makes them for a factory, which has names for its defects but no masks."""
-    defects = with_standard_defects(dataset.concepts)
-    added = [concept for concept in defects if concept not in dataset.concepts]
-    sound = {concept.name: False for concept in added}
-    real = [replace(s, mask=None, concepts={**({} if s.defective else sound), **s.concepts}) for s in dataset.train]
-    dataset = replace(dataset, train=tuple(real), concepts=(*dataset.concepts, *added))
-    generators = offline_generators(dataset, defects, options, progress, cache)
-    made = synthesize(dataset, generators, folder, folder, EACH, options.seed, progress).samples
-    return replace(dataset, train=(*real, *made))

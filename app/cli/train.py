@@ -31,6 +31,7 @@ def train(
     paradigm: options.Paradigm = None,
     epochs: options.Epochs = None,
     pretrain_on: Annotated[Path | None, Option(help="Paper recipe: first learn to tell these products apart.")] = None,
+    synthesis: Annotated[bool, Option(help="Add synthetic copies of defects that have few photos.")] = True,
     config: options.Config = None,
 ) -> None:
     """Train a model on a folder of photos, and write it as a bundle."""
@@ -57,8 +58,10 @@ def train(
     dataset = read_dataset(data)
 
     from training import pipeline
+    from training.synthesis.topping_up import train_topped_up, would_help
 
-    outcome = pipeline.train(dataset, out, chosen, show_progress)
+    run = train_topped_up if synthesis and would_help(dataset, chosen, show_progress) else pipeline.train
+    outcome = run(dataset, out, chosen, show_progress)
     print(summarise(outcome, chosen, time.perf_counter() - started))
     print(f"\nNext: flawlens inspect {out} PHOTOS, or flawlens serve --models {out.parent}")
 

@@ -10,6 +10,7 @@ from flawlens.errors import FlawlensError
 from training.data.samples import Dataset
 from training.data.splits import by_kind
 from training.options import TrainOptions
+from training.photos import prepare_photos
 from training.pipeline import Outcome, VisualCache, train
 from training.progress import Progress
 from training.synthesis.making import EACH, NothingMadeError, offline_generators, synthesize
@@ -20,7 +21,7 @@ FEW_EXAMPLES = 3
 MOST_MADE = 400
 
 
-def would_help(dataset: Dataset, options: TrainOptions) -> bool:
+def would_help(dataset: Dataset, options: TrainOptions, progress: Progress) -> bool:
     counts = [len(samples) for samples in by_kind(sample for sample in dataset.train if sample.defective).values()]
     has_its_own = any(sample.synthetic for sample in dataset.train)
     return (
@@ -28,6 +29,7 @@ def would_help(dataset: Dataset, options: TrainOptions) -> bool:
         and bool(counts and dataset.concepts)
         and median(counts) <= FEW_EXAMPLES
         and not has_its_own
+        and len(prepare_photos(dataset, options, progress).products) == 1  # a graft could land on another product
     )
 
 
