@@ -14,6 +14,7 @@ import httpx2
 import pytest
 import yaml
 
+from app.settings import load_settings
 from benchmarks.serving import run_server
 
 ROOT = Path(__file__).parents[1]
@@ -62,6 +63,18 @@ def test_the_compose_file_is_valid_and_names_real_stages(compose):
     assert {service["build"]["target"] for service in compose.values()} <= set(re.findall(r" AS (\w+)", DOCKERFILE))
     assert compose["server"]["depends_on"]["trainer"]["condition"] == "service_completed_successfully"
     assert "127.0.0.1" in str(compose["server"]["ports"])
+
+
+def test_the_plants_compose_file_is_valid_and_its_replicas_can_start(monkeypatch):
+    program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    secrets = os.environ | {"STORAGE_PASSWORD": "p", "FLAWLENS_ADMIN_KEY": "k"}
+    services = yaml.safe_load(run(*program, "-f", ROOT / "deploy/docker-compose.yml", "config", env=secrets))[
+        "services"
+    ]
+    assert [name for name, service in services.items() if "ports" in service] == ["nginx"]
+    for name, value in services["replica"]["environment"].items():
+        monkeypatch.setenv(name, value)
+    assert load_settings().store_url == "s3://flawlens"
 
 
 def test_the_server_image_steps_serve_the_demo_without_torch(demo_models, compose, tmp_path):
