@@ -1,6 +1,4 @@
 # Two replicas on PostgreSQL and SeaweedFS, behind nginx. docs/plant.md has the steps.
-name: flawlens-plant
-
 x-bucket-keys: &bucket-keys
   AWS_ACCESS_KEY_ID: flawlens
   AWS_SECRET_ACCESS_KEY: ${STORAGE_PASSWORD:?set STORAGE_PASSWORD to long random letters and digits}

@@ -16,7 +16,7 @@ SHARPNESS = 40.0
 CUT_OFF = 0.1
 # A product's own spread counts fully only once it has many more held-out photos than this.
 SPREAD_PRIOR_PHOTOS = 8
-SPREAD_GROWTH = 0.2  # the low end of what products show, since a hold costs less than an escape
+SPREAD_GROWTH = 0.25
 NORMAL_95 = 1.645
 
 
@@ -76,8 +76,8 @@ class Mixture(nn.Module):
 def usual_scores(expert: VisualBranch, unseen_scores: Floats, photos: int) -> tuple[float, float]:
     """The centre and spread. A photo or two show no spread, but it grows with their distance from the training ones."""
     centre, high = np.percentile(unseen_scores, [50, 95])
-    expected = float(expert.first_spread) * (1 + 1 / photos) + SPREAD_GROWTH * max(
-        0, centre - float(expert.first_centre)
-    )
+    distance = max(0, centre - float(expert.first_centre))
+    # One photo may be an odd one, and a hold costs less than an escape, so with few the threshold stays near.
+    expected = 1.25 * float(expert.first_spread) + SPREAD_GROWTH * distance * photos / (photos + 1)
     trust = (photos - 1) / (photos - 1 + SPREAD_PRIOR_PHOTOS)
     return float(centre), float(trust * (high - centre) / NORMAL_95 + (1 - trust) * expected)
