@@ -33,6 +33,8 @@ LEARNING_RATE, BATCH_SIZE = 2e-3, 24
 HEAD_STEPS, HEAD_DECAY = 250, 0.1
 MOST_POSITIVE_WEIGHT = 10
 FOLDS = 3
+# Heads that learned from synthetic defects fire on odd but good parts too, which a few real defects do not reveal.
+EVIDENCE_BESIDE_SYNTHETIC = 40
 DEFECT_VIEWS, MOST_VIEWS_EACH = 320, 16
 # A mirrored part still counts as good if that raises the visual score by under this many deviations.
 SYMMETRY_TOLERANCE = 1.0
@@ -208,7 +210,7 @@ class DefaultRun:
         evidence = len(
             {sample.group for sample, counts in zip(views.samples, (fair & ~good).tolist(), strict=True) if counts}
         )
-        if evidence:
+        if evidence >= (EVIDENCE_BESIDE_SYNTHETIC if self.photos.synthetic else 1):
             predicted = Examples(logits[fair], labels.concepts[fair], labels.labels[fair])
             weighted = replace(bottleneck, label_weight=positive_weights(predicted.labels))
             weighted.fit_predictor(self.paradigm, predicted, lambda: predictor.penalty() / evidence)

@@ -16,8 +16,8 @@ from training.progress import Progress
 from training.synthesis.making import EACH, NothingMadeError, offline_generators, synthesize
 from training.synthesis.painters import with_standard_defects
 
-# With more real photos of a usual defect type than this, synthesis has not been seen to help.
-FEW_EXAMPLES = 3
+# With more real photos of a usual defect type than this, synthesis adds little.
+FEW_EXAMPLES = 2
 MOST_MADE = 400
 
 
