@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from app.server import create_app
 from app.settings import Settings
-from benchmarks.plant import backends as run_backends
+from benchmarks.backends import backends as run_backends
 from benchmarks.serving import KEY
 from flawlens import Inspector
 from tests.support import bearer, part_file

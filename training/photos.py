@@ -2,39 +2,31 @@
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from flawlens.errors import DataError
 from flawlens.framing import Framer
-from flawlens.images import SENSOR_BITS, Pixels, decode
+from flawlens.images import Pixels, decode
 from flawlens.manifest import Size
 from flawlens.parallel import parallel_map
-from training.backbones import load_backbone
 from training.data.samples import ConceptSpec, Dataset, Sample
 from training.data.splits import by_kind, hold_out
-from training.familiarity import Familiarity
-from training.fingerprints import fingerprint
 from training.geometry import choose_framer
 from training.options import TrainOptions
 from training.products.discovery import Found, find_products
 from training.progress import Progress
-from training.recipes.teacher import Teacher
 from training.reference import in_turns
+from training.survey import refuse_blank, surveyor, without_copies
 
 MIN_GOOD_PHOTOS = 8
 HELD_OUT_SHARE = 0.2
 HELD_OUT_REJECTS = 3  # with this many above the reject threshold, more photos add little
 MAX_DEFECTS = 400
-# A photo shows nothing if it varies by under this share of what is usual, and by under this many grey levels.
-BLANK_SHARE, BLANK_LEVELS = 0.08, 2.5
-THUMBNAIL, USUAL_BRIGHTNESS = (128, 128), 110
 
 
 @dataclass(frozen=True)
@@ -79,53 +71,9 @@ def concept_targets(concepts: Sequence[ConceptSpec], samples: Sequence[Sample]) 
     return np.array(values, np.float32).reshape(len(samples), len(concepts))
 
 
-@dataclass(frozen=True)
-class _Survey:
-    sample: Sample
-    size: Size
-    digest: str
-    spread: float
-    sensor_bits: int | None
-    look: Tensor
-
-
-def spread_of(photo: Image.Image) -> float:
-    return float(np.asarray(photo.resize(THUMBNAIL, Image.Resampling.NEAREST).convert("L")).std())
-
-
-def refuse_blank(spreads: Mapping[Path, float]) -> None:
-    least = min(BLANK_SHARE * float(np.median(list(spreads.values()))), BLANK_LEVELS)
-    if blank := next((path for path, spread in spreads.items() if spread <= least), None):
-        raise DataError(f"{blank} is blank, so it would teach the model to pass blank photos; remove it")
-
-
-def _surveyor(options: TrainOptions) -> Callable[[Sample], _Survey]:
-    teacher = (
-        Teacher(load_backbone(options.backbone), USUAL_BRIGHTNESS, THUMBNAIL) if options.recipe == "default" else None
-    )
-
-    def survey(sample: Sample) -> _Survey:
-        photo, look = decode(sample.path), torch.empty(0)
-        if teacher and not sample.defective:
-            small = _region(photo, options).resize(THUMBNAIL, Image.Resampling.BILINEAR, reducing_gap=1.0)
-            look = Familiarity.look(teacher(torch.tensor(np.asarray(small.convert("RGB"))[None]))[1])[0]
-        return _Survey(
-            sample, photo.size, fingerprint(sample.path), spread_of(photo), photo.info.get(SENSOR_BITS), look
-        )
-
-    return survey
-
-
-def _region(photo: Image.Image, options: TrainOptions) -> Image.Image:
-    """A region that does not fit is refused later, with the reason."""
-    left, top, right, bottom = options.region or (0, 0, 0, 0)
-    fits = 0 <= left < right <= photo.width and 0 <= top < bottom <= photo.height
-    return photo.crop((left, top, right, bottom)) if fits else photo
-
-
 def prepare_photos(dataset: Dataset, options: TrainOptions, progress: Progress) -> Photos:
-    surveyed = progress(parallel_map(_surveyor(options), dataset.train), "Checking photos", len(dataset.train))
-    surveys = _without_copies(list(surveyed))
+    surveyed = progress(parallel_map(surveyor(options), dataset.train), "Checking photos", len(dataset.train))
+    surveys = without_copies(list(surveyed))
     good = [survey for survey in surveys if not survey.sample.defective]
     if len(good) < MIN_GOOD_PHOTOS:
         raise DataError(
@@ -173,23 +121,6 @@ def prepare_photos(dataset: Dataset, options: TrainOptions, progress: Progress) 
         labelled_by_model=dataset.labelled_by_model,
         fingerprints=digests,
     )
-
-
-def _without_copies(surveys: list[_Survey]) -> list[_Survey]:
-    """A copy on each side of the split would make the thresholds too tight."""
-    first: dict[str, _Survey] = {}
-    for survey in surveys:
-        kept, copy = first.setdefault(survey.digest, survey).sample, survey.sample
-        if kept.defective != copy.defective:
-            raise DataError(f"{kept.path} and {copy.path} are the same photo, filed as both good and defective")
-        # A photo filed under two defects shows both.
-        merged = {
-            **copy.concepts,
-            **kept.concepts,
-            **{name: True for name, on in copy.concepts.items() if on},
-        }
-        first[survey.digest] = replace(first[survey.digest], sample=replace(kept, concepts=merged))
-    return list(first.values())
 
 
 def held_out_count(photos: int, options: TrainOptions) -> int:

@@ -21,11 +21,12 @@ from training.calibration import limits_around
 from training.data.samples import GOOD
 from training.examples import product_photo
 from training.options import TrainOptions
-from training.photos import held_out_count, refuse_blank, spread_of
+from training.photos import held_out_count
 from training.products.discovery import MOST_PRODUCTS
 from training.recipes.expert import MOST_TILES, frame_scores
 from training.recipes.mixture import usual_scores
 from training.reference import Part
+from training.survey import refuse_blank, spread_of
 
 
 @dataclass(frozen=True)

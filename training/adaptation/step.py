@@ -84,7 +84,7 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
     known = [*admitted.parts, *(part for part in known if part.about.digest not in fresh)]
     if not (new.learn or admitted.parts):
         causes = " ".join(f"{count}: {cause}" for cause, count in new.left_out.items())
-        raise NothingToLearnError(f"There is nothing to learn from. {causes}".strip())
+        raise NothingToLearnError(f"There is nothing to learn from. {causes} A new product needs --new-product.")
     learned = [part.changed(rehearsed=True) for part in reversed(new.learn) if part.about.kind]
     offered = _alternating([*reversed(new.check), *learned, *known])
     reference = choose(offered, parent.manifest.input, max(1, len(admitted.products)))
