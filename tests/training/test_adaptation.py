@@ -19,7 +19,8 @@ from tests.support import bearer, encode, flawlens, woven
 from training.adaptation.check import Comparison, Judged
 from training.adaptation.intake import Incoming, read_new_product, read_stream
 from training.adaptation.online import NAIVE
-from training.adaptation.step import Request, adapt, as_on_the_line
+from training.adaptation.recalibration import as_on_the_line
+from training.adaptation.step import Request, adapt
 from training.demo.render import render_part
 from training.reference import About, Part, unpack
 

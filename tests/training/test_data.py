@@ -158,3 +158,11 @@ def test_scenarios_keep_groups_on_one_side_and_take_what_they_say(tmp_path_facto
         for kind in {s.kind for s in test}:
             groups = len({s.group for s in test if s.kind == kind})
             assert sum(s.kind == kind for s in split.train) == min(wanted, groups - 1)
+
+
+def test_a_test_photos_mask_is_not_given_to_a_training_photo_of_the_same_name(tmp_path):
+    for name in ("train/good/1.png", "train/crack/0.png", "test/crack/0.png", "ground_truth/crack/0_mask.png"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    dataset = read_dataset(tmp_path)
+    assert [bool(sample.mask) for sample in (*dataset.train, *dataset.test)] == [False, False, True]

@@ -17,6 +17,7 @@ from flawlens.images import decode
 from flawlens.runtime import Graph
 from training import pipeline
 from training.backbones import load_backbone
+from training.calibration import rates_among
 from training.data.folders import read_dataset
 from training.data.samples import ConceptSpec
 from training.demo.render import render_dataset, render_part
@@ -24,7 +25,9 @@ from training.evaluation.evaluate import evaluate
 from training.export import ParityError, to_onnx
 from training.loop import Schedule, fit
 from training.options import DEFAULT_BACKBONE, TrainOptions
+from training.photos import prepare_photos
 from training.pipeline import train
+from training.progress import silent
 from training.recipes.teacher import FEATURES, Teacher
 
 
@@ -69,6 +72,19 @@ def test_one_example_of_each_defect_is_enough(training_folder, unseen_folder, op
     train(replace(dataset, train=few), tmp_path / "b", options, cache=visual_cache)
     figures = evaluate(tmp_path / "b", read_dataset(unseen_folder))[0]
     assert figures.image.auroc.value > 0.95 and figures.concept_mean.auroc.value > 0.8
+
+
+def test_good_parts_that_a_model_held_teach_but_do_not_loosen_the_thresholds(training_folder, options):
+    dataset = read_dataset(training_folder)
+
+    def held_out(doubted):
+        samples = tuple(replace(s, doubted=not s.defective and int(s.path.stem) < doubted) for s in dataset.train)
+        photos = prepare_photos(replace(dataset, train=samples), options, silent)
+        assert len(photos.good) + len(photos.held_out) == 100
+        return photos.held_out
+
+    assert not any(sample.doubted for sample in held_out(60)) and rates_among(held_out(60), options) == options
+    assert rates_among(held_out(100), options).hold_rate == 0.5
 
 
 def test_a_parity_failure_writes_no_bundle(training_folder, options, visual_cache, tmp_path, monkeypatch):

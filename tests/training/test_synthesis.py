@@ -16,7 +16,7 @@ from flawlens.images import decode
 from tests.support import encode, flawlens, scripted_server
 from training.data.folders import read_dataset
 from training.data.samples import ConceptSpec
-from training.demo.render import render_dataset, render_part
+from training.demo.render import DEFECTS, render_dataset, render_part
 from training.evaluation.evaluate import evaluate
 from training.pipeline import train
 from training.progress import silent
@@ -25,6 +25,7 @@ from training.synthesis.folder import write_folder
 from training.synthesis.generator import Discarded
 from training.synthesis.making import named_defects, synthesize
 from training.synthesis.painters import PAINTERS, Painted, painter_for, with_standard_defects
+from training.synthesis.topping_up import train_topped_up, would_help
 from training.synthesis.transplant import Transplanted, locate_defect
 
 STANDARD = with_standard_defects([])
@@ -102,6 +103,16 @@ def test_synthetic_defects_name_real_ones_but_count_in_no_threshold_or_figure(
     render_part(77, "rust")[0].save(tmp_path / "test/rust/synthetic-new.png")
     figures = evaluate(bundle.folder, read_dataset(tmp_path / "test"))[0]
     assert figures.defective == 16 and figures.concept_mean.auroc.value > 0.8
+
+
+def test_training_tops_up_one_photo_of_each_defect_but_not_several(training_folder, options, visual_cache, tmp_path):
+    dataset = read_dataset(training_folder)
+    one_each = {sample.kind if sample.defective else sample: sample for sample in dataset.train}
+    few = replace(dataset, train=tuple(one_each.values()))
+    assert would_help(few, options, silent) and not would_help(dataset, options, silent)
+    manifest = train_topped_up(few, tmp_path / "b", options, silent, visual_cache).bundle.manifest
+    assert set(manifest.training.synthetic_photos) == {c.name for c in manifest.concepts[:-1]} == set(DEFECTS)
+    assert manifest.training.defect_photos == dict.fromkeys(DEFECTS, 1)
 
 
 def image_part(picture, **more):

@@ -20,9 +20,7 @@ from flawlens.bundle import (
 from flawlens.decision import predict_scores
 from flawlens.errors import DataError
 from flawlens.inspector import Inspector
-from flawlens.manifest import ADAPTED_FORMAT_VERSION, Adaptation, Concept, Thresholds
-from flawlens.observation import Observation, extract
-from flawlens.parallel import parallel_map
+from flawlens.manifest import ADAPTED_FORMAT_VERSION, Adaptation, Thresholds
 from flawlens.runtime import Graph
 from training.adaptation.admission import admit_products, no_reference_parts
 from training.adaptation.check import Comparison, Judged
@@ -30,12 +28,18 @@ from training.adaptation.intake import Incoming, sort_parts
 from training.adaptation.learning import Teaching
 from training.adaptation.model import Model
 from training.adaptation.online import Settings
-from training.calibration import FEW_PARTS, choose_thresholds, describe_other, strengthen_answers, usual_peak
+from training.adaptation.recalibration import (
+    as_on_the_line,
+    describe_concepts,
+    normalise_products,
+    observe_parts,
+    set_thresholds,
+)
+from training.calibration import strengthen_answers
 from training.fingerprints import trained_fingerprints
 from training.loop import start_run
 from training.options import TrainOptions
 from training.progress import Progress, silent
-from training.recipes.expert import frame_scores
 from training.reference import Part, choose, in_turns, pack, unpack
 
 FEWEST_KNOWN_GOOD, MOST_CHECKED = 3, 1000
@@ -82,7 +86,7 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
     )
     fresh = {part.about.digest for part in (*new.learn, *new.check)}  # a person's newer word replaces an older one
     known = [*admitted.parts, *(part for part in known if part.about.digest not in fresh)]
-    if not (new.learn or admitted.parts):
+    if not (new.learn or admitted.parts or (new.check and not known)):
         causes = " ".join(f"{count}: {cause}" for cause, count in new.left_out.items())
         raise NothingToLearnError(f"There is nothing to learn from. {causes} A new product needs --new-product.")
     learned = [part.changed(rehearsed=True) for part in reversed(new.learn) if part.about.kind]
@@ -95,24 +99,17 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
     teaching.learn_stream(new.learn, known, request.settings)
     changed = {part.about.product for part in (*new.learn, *admitted.parts)}
     if admitted.products:
-        _normalise(model, parent, checked, {part.about.product for part in new.learn})
+        normalise_products(model, parent, checked, {part.about.product for part in new.learn})
     teaching.learn_answers(new.learn, known)
 
     graph, predictor = model.graph(), Graph(parent.bundle.read(PREDICTOR))
-    old, seen = (_observe(parent, extractor, checked, progress) for extractor in (parent.extractor, Graph(graph)))
+    old, seen = (observe_parts(parent, extractor, checked, progress) for extractor in (parent.extractor, Graph(graph)))
     old_logits, logits = (np.stack([one.logits for one in some]) for some in (old, seen))
     scores = predict_scores(predictor, logits)
     good = as_on_the_line(checked, scores)
-    groups = [part.about.group for part in checked if part.is_good]
-    groups += [f"passed {n}" for n in range(len(good) - len(groups))]
-    by_product = [
-        {p.about.group for p in checked if p.is_good and p.about.product == n} for n in range(len(admitted.products))
-    ]
-    thresholds, calibration = choose_thresholds(
-        scores[good], groups, options, has_rare_product=any(len(parts) < FEW_PARTS for parts in by_product)
-    )
+    thresholds, calibration = set_thresholds(checked, scores, good, len(admitted.products), options)
     defective = [row for row, part in enumerate(checked) if part.is_defective]
-    concepts = _concepts(parent.manifest.concepts, seen, good, defective, options)
+    concepts = describe_concepts(parent.manifest.concepts, seen, good, defective, options)
 
     before = Judged(predict_scores(predictor, old_logits), old_logits[:, -1], served_at)
     after, everything = Judged(scores, logits[:, -1], thresholds), range(len(checked))
@@ -120,9 +117,8 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
     earlier = parent.manifest.adaptation
     comparison = Comparison(checked, before, after, options.hold_rate, good, new.held)
     finding = comparison.find(names, changed, earlier.auroc_lost if earlier else ())
-    if finding.word == "no worse" and calibration.hold_rate > COARSER * max(
-        parent.manifest.calibration.hold_rate, options.hold_rate
-    ):
+    is_coarser = calibration.hold_rate > COARSER * max(parent.manifest.calibration.hold_rate, options.hold_rate)
+    if finding.word == "no worse" and is_coarser:
         finding = replace(finding, word="unchecked", because="Its thresholds rest on fewer parts than its parent's.")
     adaptation = Adaptation(
         parent=parent.bundle.version,
@@ -139,13 +135,12 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
         auroc_lost=finding.auroc_lost,
         allowed_live=request.allow_live,
     )
-    parts = len({part.about.group for part in checked if part.is_good})
     manifest = parent.manifest.model_copy(
         update={
             "format_version": ADAPTED_FORMAT_VERSION,
             "concepts": tuple(strengthen_answers(concepts, predictor, thresholds.reject)),
             "thresholds": thresholds,
-            "calibration": calibration.model_copy(update={"good_parts": parts}),
+            "calibration": calibration,
             "frame": admitted.frame,
             "products": admitted.products,
             "adaptation": adaptation,
@@ -173,44 +168,3 @@ def _checked(kept: Sequence[Part], offered: Sequence[Part]) -> list[Part]:
     ordered = [*kept, *(part for part in offered if part.about.digest not in first)]
     sides = ([p for p in ordered if not p.about.rehearsed and p.is_good == good] for good in (True, False))
     return [part for side in sides for part in side[:MOST_CHECKED]]
-
-
-def as_on_the_line(parts: Sequence[Part], scores: np.ndarray) -> list[int]:
-    """The good parts' rows, with ordinary ones repeated for the passes that came with each held one.
-
-    Without them, the thresholds would rise at every step.
-    """
-    good = [row for row, part in enumerate(parts) if part.is_good]
-    ordinary = sorted((row for row in good if not parts[row].about.passes), key=lambda row: scores[row])
-    ordinary = ordinary[: max(1, len(ordinary) * 9 // 10)] or [min(good, key=lambda row: scores[row])]
-    repeats = min(MOST_CHECKED * 4, sum(parts[row].about.passes for row in good))
-    return good + [ordinary[n * len(ordinary) // repeats] for n in range(repeats)]
-
-
-def _normalise(model: Model, parent: Inspector, checked: Sequence[Part], products: set[int]) -> None:
-    for index in sorted(products):
-        if own := [part for part in checked if part.is_good and part.about.product == index]:
-            expert = model.reading.visual.experts[index]
-            scores = frame_scores(expert, model.reader, parent.manifest.input, [part.frame for part in own])
-            model.reading.visual.normalise(
-                index, scores[as_on_the_line(own, scores)], len({part.about.group for part in own})
-            )
-
-
-def _observe(parent: Inspector, extractor: Graph, parts: Sequence[Part], progress: Progress) -> list[Observation]:
-    def observe(part: Part) -> Observation:
-        return extract(extractor, parent.manifest.input, parent.normal, part.frame(), (1, 1))
-
-    return list(progress(parallel_map(observe, parts), "Checking", len(parts)))
-
-
-def _concepts(
-    old: Sequence[Concept], seen: Sequence[Observation], good: list[int], defective: list[int], options: TrainOptions
-) -> list[Concept]:
-    visual = np.array([one.logits[-1] for one in seen])
-    peaks = np.array([seen[row].anomaly_map.max() for row in good], float)
-    named = [
-        concept.model_copy(update={"usual_peak": usual_peak((seen[row].concept_maps[index] for row in good), options)})
-        for index, concept in enumerate(old[:-1])
-    ]
-    return [*named, describe_other(visual[good], visual[defective], peaks, options)]
