@@ -86,7 +86,7 @@ def backends() -> Iterator[Backends]:
         weed = ["sh", DEPLOY / "seaweedfs.sh", "-dir=s3", "-master.raftHashicorp", "-master.volumeSizeLimitMB=512"]
         weed += ["-volume.max=100", *(f"-{name}={number}" for name, number in ports.items())]
         master = f"127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}"
-        where = {"MASTER": master, "WEED_POSTGRES2_HOSTNAME": "127.0.0.1", "WEED_POSTGRES2_PORT": str(port)}
+        where = {"SHELL_TARGET": master, "WEED_POSTGRES2_HOSTNAME": "127.0.0.1", "WEED_POSTGRES2_PORT": str(port)}
         running.enter_context(_process(weed, folder / "log", stop=9, cwd=folder, env=os.environ | aws | where))
         _wait_for((folder / "syncing").stat, "SeaweedFS")
         store = S3Store(

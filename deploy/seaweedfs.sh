@@ -16,7 +16,7 @@ upsertQuery = """INSERT INTO "%[1]s" (dirhash, name, directory, meta) VALUES ($1
 END
 rm -f syncing
 (
-  configure() { echo "fs.configure $*" | timeout 20 weed shell -master="${MASTER:-127.0.0.1:9333}" 2>&1; }
+  configure() { echo "fs.configure $*" | timeout 20 weed shell -master="${SHELL_TARGET:-127.0.0.1:9333}" 2>&1; }
   until configure | grep -q '"fsync": *true'; do
     kill -0 $$
     configure -locationPrefix=/buckets/ -fsync -apply >/dev/null || sleep 1
