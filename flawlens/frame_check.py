@@ -49,7 +49,7 @@ def frame_problem(frame: FrameStatistics, unfamiliarity: float, limits: FrameLim
             frame.brightness <= limits.max_brightness and frame.clipped <= limits.max_clipped,
             "The photo is blown out or far too bright.",
         ),
-        (frame.contrast >= limits.min_contrast, "The photo is blank: it shows no part."),
+        (frame.contrast >= limits.min_contrast, "The photo is blank, or far plainer than any training photo."),
         (
             limits.min_aspect <= frame.aspect <= limits.max_aspect,
             "The photo's shape is far from that of any training photo.",

@@ -101,6 +101,8 @@ def summarise(outcome: "Outcome", asked: "TrainOptions", seconds: float) -> str:
         )
     else:
         lines.append("Defects        the catch rate is not known yet; measure it with 'flawlens evaluate'")
+    if carried := measured.get("carried_photos"):
+        lines.append(f"Sharing        the bundle holds reduced copies of {carried:.0f} of your photos, for adaptation")
     if 1 / (promised.good_parts + 1) > 1.001 * asked.false_reject_rate:
         lines += [
             "",
@@ -108,10 +110,6 @@ def summarise(outcome: "Outcome", asked: "TrainOptions", seconds: float) -> str:
             f" Each fifth good photo is held out, and {asked.false_reject_rate:.1%} needs"
             f" {round(1 / asked.false_reject_rate) - 1} of them.",
         ]
-    if carried := measured.get("carried_photos"):
-        lines.append(
-            f"Sharing        the bundle holds reduced copies of {carried:.0f} of your photos, for 'flawlens adapt'"
-        )
     if measured.get("held_out_were_doubted"):
         lines += ["", "These rates are among parts that an earlier model held. On the line they will be far lower."]
     if rare := [p.name for p in manifest.products if p.held_out < 3]:

@@ -62,7 +62,7 @@ class Comparison:
             lost.append(max(0, max(falls, default=0) + sum(lost_so_far[product : product + 1])))
             if objection := self._objection(rows, f" of {name}" if name else "", lost[-1], product in changed):
                 objections.append(objection)
-        fine = ("no worse", "It holds the reference defects as its parent does, and no more good parts.")
+        fine = ("no worse", "It holds the reference defects as its parent does, and about as few good parts.")
         word, because = max(objections, key=lambda objection: objection[0] == "worse", default=fine)
         return Finding(word, because, tuple(lost))  # type: ignore[arg-type]
 

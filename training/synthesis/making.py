@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -24,11 +25,13 @@ from training.data.splits import by_kind
 from training.evaluation.localisation import open_mask
 from training.fingerprints import fingerprint
 from training.options import TrainOptions
-from training.pipeline import VisualCache, train
 from training.progress import Progress
 from training.synthesis.generator import Discarded, Generator, Made
 from training.synthesis.painters import PAINTERS, Painted, painter_for
 from training.synthesis.transplant import Transplanted, locate_defect
+
+if TYPE_CHECKING:
+    from training.pipeline import VisualCache
 
 EACH = 30
 ATTEMPTS = 3
@@ -62,12 +65,14 @@ def offline_generators(
     defects: Sequence[ConceptSpec],
     options: TrainOptions,
     progress: Progress,
-    cache: VisualCache | None = None,
+    cache: "VisualCache | None" = None,
 ) -> list[Generator]:
     real = by_kind(sample for sample in dataset.train if sample.defective and not sample.synthetic)
     donors = [sample for samples in real.values() for sample in samples[:DONORS_EACH]]
     masks = {sample: Image.fromarray(open_mask(sample.mask)) for sample in donors if sample.mask}
     if unmasked := [sample for sample in donors if not sample.mask]:
+        from training.pipeline import train  # PyTorch takes longer to load than the rest takes to run
+
         with tempfile.TemporaryDirectory() as folder:
             good = replace(dataset, train=tuple(sample for sample in dataset.train if not sample.defective))
             inspector = Inspector(train(good, Path(folder, "good"), options, progress, cache).bundle.folder)
