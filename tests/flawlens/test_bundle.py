@@ -19,7 +19,7 @@ def test_damage_is_reported_with_the_file(models, name):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format_version": 2}, "format version 2"), ({"checksums": {"../x": "0"}}, "damaged")]
+    ("change", "message"), [({"format_version": 3}, "format version 3"), ({"checksums": {"../x": "0"}}, "damaged")]
 )
 def test_a_manifest_from_the_future_or_pointing_outside_is_refused(models, change, message):
     file = models / "flange" / "manifest.json"
@@ -29,7 +29,7 @@ def test_a_manifest_from_the_future_or_pointing_outside_is_refused(models, chang
 
 
 def test_a_bundle_is_plain_files_with_no_path_of_this_machine(bundle):
-    assert {p.suffix for p in bundle.rglob("*.*")} == {".json", ".onnx", ".safetensors", ".jpg", ".txt"}
+    assert {p.suffix for p in bundle.rglob("*.*")} == {".json", ".onnx", ".safetensors", ".jpg", ".txt", ".zip"}
     assert not any(path.is_symlink() for path in bundle.rglob("*"))
     assert str(bundle.parents[1]) not in (bundle / "manifest.json").read_text()
 

@@ -150,6 +150,13 @@ def test_an_endpoint_that_never_works_stops_the_run_and_writes_no_labels(data, a
     assert not (data / "concepts.csv").exists()
 
 
+@pytest.mark.parametrize(("line", "message"), [("```", "not a name"), ("Split", "earlier row"), ("other", "reserved")])
+def test_a_bad_vocabulary_is_refused_before_any_request(data, line, message):
+    (data / "vocabulary.csv").write_text(VOCABULARY + line)
+    with pytest.raises(FlawlensError, match=f"line 4: .*{message}"):
+        run(data, f"http://127.0.0.1:{free_port()}")
+
+
 def test_a_wrong_address_is_named(data):
     for url, message in ((f"http://127.0.0.1:{free_port()}", "cannot be reached"), ("localhost:11434", "a URL")):
         with pytest.raises(FlawlensError, match=message):

@@ -153,6 +153,8 @@ def read_vocabulary(file: Path) -> list[ConceptSpec]:
     for row in read_table(file, "concept")[1]:
         if fold(row.key) in (*RESERVED_NAMES, *concepts):
             raise row.error(f"the name '{row.key}' is reserved, or an earlier row has it")
+        if not any(letter.isalnum() for letter in row.key):
+            raise row.error(f"'{row.key}' is not a name; remove the line")
         concepts[fold(row.key)] = ConceptSpec(
             row.key, row.get("description") or spoken(row.key), stated_kind(row) or "defect"
         )
