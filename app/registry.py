@@ -20,6 +20,7 @@ from flawlens.errors import BundleError, FlawlensError
 from flawlens.inspector import Inspector
 from flawlens.manifest import Thresholds
 from flawlens.records import ModelState
+from flawlens.result import ModelReference
 
 logger = logging.getLogger(__name__)
 
@@ -183,11 +184,9 @@ class Registry:
 
     def _load(self, name: str, version: str, ready: Inspector | None = None) -> Inspector:
         """A trial run proves that the graphs fit the manifest, and warms them."""
-        for loaded in (ready, name in self._live and self._live[name].inspector):
-            if isinstance(loaded, Inspector) and (loaded.judge.model.name, loaded.judge.model.version) == (
-                name,
-                version,
-            ):
+        live, wanted = self._live.get(name), ModelReference(name=name, version=version)
+        for loaded in (ready, live.inspector if live else None):
+            if loaded and loaded.judge.model == wanted:
                 return loaded
         settings = self._settings
         inspector = Inspector(self.bundle(version), name=name, threads=settings.threads, provider=settings.provider)

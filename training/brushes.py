@@ -1,4 +1,4 @@
-"""Shapes and noise, for everything that draws a defect: the demo, the spotter's marks and synthesis."""
+"""Shapes and noise, which the demo's renderer and the synthetic defects share."""
 
 import numpy as np
 from numpy.typing import NDArray

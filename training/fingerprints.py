@@ -1,5 +1,6 @@
 """Knowing photos by content: those that a bundle was made from, and those behind a stored result."""
 
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,6 +15,10 @@ def fingerprint(photo: Path) -> str:
         return checksum(photo.read_bytes())[:16]
     except OSError as error:
         raise ImageError(f"{photo} cannot be read: {error.strerror}") from error
+
+
+def fingerprints_file(fingerprints: Iterable[str]) -> bytes:
+    return "\n".join(sorted(fingerprints)).encode()
 
 
 def trained_fingerprints(bundle: Bundle) -> set[str]:

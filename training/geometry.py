@@ -23,6 +23,11 @@ SHORTEST_SIDE = 128
 LARGEST_SINGLE_TILE = 2.5
 
 
+def budget_share(size: Size) -> float:
+    """Counts of pictures are given for the default size. This is the share of such a count that fits at `size`."""
+    return min(1, DEFAULT_SIDE**2 / math.prod(size))
+
+
 def choose_framer(sizes: Sequence[Size], options: TrainOptions) -> Framer:
     region = _region(sizes, options)
     widths, heights = (np.array(sizes) * (region[2] - region[0], region[3] - region[1])).T

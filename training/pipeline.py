@@ -41,6 +41,7 @@ from training.calibration import (
 from training.data.samples import Dataset
 from training.examples import concept_examples, product_photo, reference_photos
 from training.export import check_parity, export_predictor
+from training.fingerprints import fingerprints_file
 from training.options import TrainOptions
 from training.photos import Photos, prepare_photos
 from training.precision import MOST_LOST, share_of_rejects_lost
@@ -166,7 +167,7 @@ def _calibrate_and_write(
         concepts[index] = concept.model_copy(update={"examples": tuple(examples)})
         files |= examples
     files |= {EXTRACTOR: graph, PREDICTOR: predictor_graph, WEIGHTS: _weights(trained)}
-    files[FINGERPRINTS] = "\n".join(sorted(photos.fingerprints.values())).encode()
+    files[FINGERPRINTS] = fingerprints_file(photos.fingerprints.values())
     if options.recipe == "default":
         carried = choose(_known_parts(photos, measured), geometry, len(photos.products))
         files[REFERENCE], checks["carried_photos"] = pack(carried), len(carried)

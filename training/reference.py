@@ -1,7 +1,6 @@
 """The known parts that a bundle carries for adaptation: frames to rehearse on, and frames to be checked on."""
 
 import io
-import math
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,12 +17,12 @@ from flawlens.images import Pixels, decode
 from flawlens.manifest import Geometry
 from flawlens.parallel import parallel_map
 from training.data.samples import GOOD
+from training.geometry import budget_share
 
 Item = TypeVar("Item")
 
 INDEX = "index.json"
 # In frames of 384x384. Larger frames are fewer, so that the bundle stays small.
-FRAME_PIXELS = 384 * 384
 CHECK_GOOD, CHECK_GOOD_EACH, REHEARSED_EACH, DEFECTS = 100, 24, 16, 40
 FEWEST_CHECK_GOOD, FEWEST = 20, 4
 
@@ -70,7 +69,7 @@ def _spread(parts: Iterable[Part], most: float, fewest: int) -> list[Part]:
 
 def choose(parts: Sequence[Part], geometry: Geometry, products: int) -> list[Part]:
     """Earlier ones are preferred."""
-    budget = min(1, FRAME_PIXELS / math.prod(geometry.frame))
+    budget = budget_share(geometry.frame)
     limits: Mapping[tuple[bool, bool], float] = {
         (True, False): max(CHECK_GOOD, CHECK_GOOD_EACH * products),
         (True, True): REHEARSED_EACH * products,

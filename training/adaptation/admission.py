@@ -72,8 +72,12 @@ def admit_products(
         own = list({part.about.digest: part for part in copies}.values())
         if len(own) < 2:
             raise DataError(f"The new product '{name}' needs at least two different photos of good parts")
-        frames = [measure_frame(parent.framer.frame(photo), photo) for photo in map(decode, spread)]
-        refuse_blank({path: spread_of(decode(path)) for path in spread})
+        frames, spreads = [], {}
+        for path in spread:
+            photo = decode(path)
+            frames.append(measure_frame(parent.framer.frame(photo), photo))
+            spreads[path] = spread_of(photo)
+        refuse_blank(spreads)
         count = held_out_count(len(own), options)
         held_out = own[:: len(own) // count][:count]
         good = [part.changed(rehearsed=True) for part in own if part not in held_out]

@@ -31,6 +31,7 @@ class Line:
         live = self.client.model(self.model)
         recent, earlier = self._recent()
         summaries = [*earlier, *recent]
+        earlier_ids = {summary.id for summary in earlier}
         state = {(summary.id, summary.revision) for summary in summaries}
         if state == self._last:
             raise NothingToLearnError("There is nothing to learn from: no part is new or newly reviewed.")
@@ -38,7 +39,7 @@ class Line:
             folder = Path(temporary)
             self.client.download_bundle(self.model, live.version, folder / "live" / self.model)
             fetched = parallel_map(
-                lambda summary: self._fetch(summary, folder, summary in earlier), summaries, DOWNLOADS
+                lambda summary: self._fetch(summary, folder, summary.id in earlier_ids), summaries, DOWNLOADS
             )
             stream = list(filter(None, progress(fetched, "Fetching parts", len(summaries))))
             asked = replace(request, stream=stream, thresholds=live.thresholds)

@@ -17,7 +17,6 @@ from training.progress import Progress
 from training.recipes.expert import frame_scores
 from training.reference import Part
 
-FEWEST_KNOWN_GOOD, MOST_CHECKED = 3, 1000
 MOST_REPEATS = 4000
 
 

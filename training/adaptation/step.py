@@ -36,7 +36,7 @@ from training.adaptation.recalibration import (
     set_thresholds,
 )
 from training.calibration import strengthen_answers
-from training.fingerprints import trained_fingerprints
+from training.fingerprints import fingerprints_file, trained_fingerprints
 from training.loop import start_run
 from training.options import TrainOptions
 from training.progress import Progress, silent
@@ -149,7 +149,7 @@ def adapt(folder: Path, out: Path, request: Request, progress: Progress = silent
     digests = trained_fingerprints(parent.bundle) | new.fingerprints | {part.about.digest for part in admitted.parts}
     files = {name: parent.bundle.read(name) for name in parent.manifest.checksums} | admitted.files
     files |= {EXTRACTOR: graph, WEIGHTS: model.weights(), REFERENCE: pack(reference)}
-    files[FINGERPRINTS] = "\n".join(sorted(digests)).encode()
+    files[FINGERPRINTS] = fingerprints_file(digests)
     return Adapted(write_bundle(out, manifest, files), adaptation, new.left_out)
 
 

@@ -54,14 +54,15 @@ def find_products(good: Sequence[Sample], looks: Tensor, options: TrainOptions) 
         return Found(names, [[good[index] for index in group] for group in groups], unnamed_because=str(error))
     groups = _merged(groups, looks, fewest=1, most=2 * MOST_PRODUCTS)
     voters = [index for group in groups for index in group[:: -(-len(group) // VOTERS)]]
-    embeddings = torch.zeros(len(good), len(siglip.texts([""])[0]))
-    embeddings[voters] = siglip.photos([_shown(good[index], options) for index in voters])
+    ballots = siglip.photos([_shown(good[index], options) for index in voters])
+    embeddings = torch.zeros(len(good), ballots.shape[1])
+    embeddings[voters] = ballots
     groups = _merged(groups, embeddings, SAME_PRODUCT)
     members = [[good[index] for index in group] for group in groups]
     if len(groups) == 1:
         return Found([""], members)
     names, concepts = _vote([embeddings[sorted(set(group) & set(voters))] for group in groups], siglip)
-    shares = (siglip.sharpness * embeddings[voters] @ concepts.T).softmax(1)
+    shares = (siglip.sharpness * ballots @ concepts.T).softmax(1)
     return Found(names, members, {good[index]: share for index, share in zip(voters, shares, strict=True)})
 
 

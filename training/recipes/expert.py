@@ -15,6 +15,7 @@ from flawlens.images import Pixels
 from flawlens.manifest import Geometry
 from flawlens.parallel import parallel_map
 from training.familiarity import Familiarity
+from training.geometry import budget_share
 from training.loop import Schedule, fast_math, fit, shuffled_batches
 from training.losses import hard_feature_loss, spotting_loss
 from training.marks import add_mark, shifted
@@ -24,7 +25,6 @@ from training.recipes.teacher import FINE_STRIDE, Features, Reader
 from training.recipes.visual_networks import VisualBranch, error_size, top_mean, visual_score
 
 # Counted in tiles of 384x384, so that time and memory stay the same for any number and size of photos.
-TILE_PIXELS = 384 * 384
 MOST_TILES, FEWEST_TILES, MARKED_TILES = 320, 160, 480
 FEW_TILES = 30
 # A longer schedule lets the student rebuild defects too, which hides them.
@@ -39,7 +39,7 @@ PLACE_PRIOR_TILES = 20
 
 
 def tile_budget(geometry: Geometry) -> float:
-    return min(1, TILE_PIXELS / math.prod(geometry.tile))
+    return budget_share(geometry.tile)
 
 
 def fit_expert(
